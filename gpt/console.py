@@ -1,0 +1,70 @@
+"""Messages and progress for the person at the terminal. Results go to stdout; these do not."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+SECONDS_BETWEEN_LINES = 5.0
+
+Progress = Callable[[float, str], None]
+"""Called with the amount of work done and a line that describes it."""
+
+
+def say(message: str) -> None:
+    # A closed terminal or pipe must not cost a run its last checkpoint.
+    with suppress(OSError):
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Replace the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+@contextmanager
+def progress(total: float | None) -> Iterator[Progress]:
+    """Show a bar on a terminal, and a plain line every few seconds anywhere else."""
+    if not sys.stderr.isatty():
+        yield _occasional_lines()
+        return
+
+    from rich import progress as rich
+    from rich.console import Console
+
+    text = rich.TextColumn("{task.description}", markup=False)
+    bar = rich.Progress(rich.BarColumn(16), text, console=Console(stderr=True), auto_refresh=False)
+    task = bar.add_task("", total=total)
+
+    def update(done: float, line: str) -> None:
+        with suppress(OSError):
+            bar.update(task, completed=done, description=printable(line), refresh=True)
+
+    bar.start()
+    try:
+        yield update
+    finally:
+        with suppress(OSError):
+            bar.stop()
+
+
+def _occasional_lines() -> Progress:
+    due = 0.0
+
+    def update(done: float, line: str) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + SECONDS_BETWEEN_LINES
+            say(line)
+
+    return update

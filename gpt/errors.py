@@ -1,0 +1,42 @@
+"""The error that a user can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A problem that the user can fix. The message names its cause and the remedy."""
+
+    exit_status = 2
+
+
+class RankLostError(UserError):
+    """Another rank died or stopped answering, which is no fault of the input."""
+
+    exit_status = 1
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            f"Lost contact with another rank ({detail[:200]}). Run the same command again to "
+            "continue from the last checkpoint."
+        )
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """Name the choice nearest to a mistyped word, or all of them when none is near."""
+    choices = list(choices)
+    if nearest := difflib.get_close_matches(wrong.lower(), choices, n=1, cutoff=0.55):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote in a message of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def check_format(path: object, found: int, supported: int) -> None:
+    if found > supported:
+        raise UserError(
+            f"{path} has format {found}, and this gptlab reads up to {supported}. Upgrade gptlab."
+        )
