@@ -1,0 +1,4 @@
+# LayerNorm in plain tensor operations.
+extends: 8xa100m40-base
+model:
+  norm_type: handrolled_layernorm

@@ -1,0 +1,4 @@
+# PyTorch's LayerNorm.
+extends: 8xa100m40-base
+model:
+  norm_type: pytorch_layernorm

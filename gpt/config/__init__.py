@@ -1,0 +1,6 @@
+"""What an experiment is: the schema, and reading it from YAML. Nothing here imports torch."""
+
+from gpt.config.loading import load_config
+from gpt.config.schema import Config, DataConfig, ModelConfig, Slice, TrainConfig
+
+__all__ = ["Config", "DataConfig", "ModelConfig", "Slice", "TrainConfig", "load_config"]

@@ -1,0 +1,177 @@
+"""Every setting of a run. The defaults are those of the reference experiment."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from gpt.config.values import (
+    AnyCase,
+    Budget,
+    Count,
+    Name,
+    NotNegative,
+    Positive,
+    Section,
+    Share,
+    ShareBelowOne,
+    Switch,
+    Whole,
+)
+
+VOCAB_SIZES = {"gpt2": 50_257, "bytes": 257}
+
+# Marks a setting that may differ when a run is resumed: it changes at most the rounding.
+FREE: Any = Field(json_schema_extra={"free": True})
+
+
+class ConflictError(ValueError):
+    """Settings that are each valid but do not go together."""
+
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+class ModelConfig(Section):
+    context_length: Annotated[Count, Field(le=2**20)] = 1024
+    """Tokens in a sequence."""
+    emb_dim: Annotated[Count, Field(le=2**16)] = 768
+    """Width of the residual stream."""
+    n_heads: Count = 12
+    """Attention heads. They must divide the width."""
+    n_layers: Annotated[Count, Field(le=1000)] = 12
+    """Transformer blocks."""
+    vocab_size: Annotated[Count, Field(le=2**16)] = VOCAB_SIZES["gpt2"]
+    """Left out, the tokenizer's: 50,257 or 257."""
+    drop_rate: ShareBelowOne = 0.0
+    """Dropout on the embeddings, the attention weights and each block's two outputs."""
+    qkv_bias: bool = False
+    """Give the query, key and value projections a bias."""
+    tie_weights: bool = False
+    """Use the token embeddings as the head. Best with `init: gpt2`."""
+    norm_type: Name = "handrolled_layernorm"
+    """One of the [norms](model.md#norms)."""
+    norm_eps: Positive = 1e-5
+    """Added inside the norm's square root."""
+    init: Name = "pytorch"
+    """How weights start: `pytorch` or `gpt2`."""
+
+    @property
+    def head_dim(self) -> int:
+        return self.emb_dim // self.n_heads
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.emb_dim % self.n_heads:
+            fits = [n for n in range(1, 65) if self.emb_dim % n == 0]
+            raise ConflictError(
+                f"model.n_heads ({self.n_heads}) does not divide model.emb_dim ({self.emb_dim}). "
+                f"Head counts that do: {', '.join(map(str, fits))}.",
+                "model.n_heads",
+                "model.emb_dim",
+            )
+        return self
+
+
+class Slice(Section):
+    start: Whole = 0
+    """Position of the slice's first token in the validation file."""
+    tokens: Count
+    """Tokens to predict, rounded down to whole sequences."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.tokens
+
+
+class DataConfig(Section):
+    dataset: Annotated[str, Field(min_length=1), FREE] = "gpjt/fineweb-gpt2-tokens"
+    """The folder `DATASETS/<dataset>`. A Hub id is downloaded there."""
+    tokenizer: Annotated[Literal["gpt2", "bytes"], AnyCase] = "gpt2"
+    """What made the token files: `gpt2`, or `bytes` (ids 0-255, and 256 for end of text)."""
+    shuffle: bool = True
+    """Visit the sequences in a seeded random order, a new one each epoch."""
+    max_epochs: Annotated[Count, FREE] = 1
+    """A token budget that needs more passes over the data is refused."""
+    validation: Slice | None = None
+    """Measured at each checkpoint. Left out: up to 1,000,000 tokens of the file's first half."""
+    test: Slice | None = None
+    """Measured at the end. Left out: up to 19,660,800 tokens of the file's second half."""
+
+
+class TrainConfig(Section):
+    seed: Whole = 42
+    """Decides the initial weights, the data order and dropout."""
+    tokens: Budget = "chinchilla"
+    """Tokens to train on, rounded up to whole steps. `chinchilla` is 20 per parameter."""
+    batch_size: Annotated[Count, Field(le=2**20)] = 96
+    """Sequences per step, over all ranks."""
+    microbatch_size: Annotated[Count, FREE] = 12
+    """The most sequences that one rank takes at once."""
+    learning_rate: NotNegative = 1.4e-3
+    """The schedule's peak."""
+    final_lr_fraction: Share = 0.1
+    """The last step's rate, as a share of the peak."""
+    warmup_fraction: Share = 0.05
+    """The share of steps over which the rate rises to its peak."""
+    adam_beta1: ShareBelowOne = 0.9
+    """AdamW's decay of the gradient's mean."""
+    adam_beta2: ShareBelowOne = 0.999
+    """AdamW's decay of the gradient's square."""
+    weight_decay: NotNegative = 0.01
+    """Decoupled weight decay."""
+    clipping_max_norm: Positive | None = 3.5
+    """A longer gradient is scaled down to this norm. `null` turns clipping off."""
+    divergence_patience: Count = 30
+    """Bad steps after which a run counts as [diverged](reliability.md#divergence)."""
+    checkpoint_interval: Annotated[Count, FREE] = 617
+    """Steps between checkpoints."""
+    keep_checkpoints: Annotated[Count, FREE] = 3
+    """How many of the newest checkpoints to keep."""
+    keep_best: Annotated[bool, FREE] = True
+    """Also keep the checkpoint with the lowest validation loss."""
+    device: Annotated[Literal["auto", "cuda", "mps", "cpu"], AnyCase, FREE] = "auto"
+    """`cuda`, `mps` or `cpu`. `auto` takes the first that exists."""
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
+    """Of the matrix products. `auto` is bf16 from Ampere on, fp16 on older GPUs, else fp32."""
+    compile: Annotated[Switch, FREE] = "auto"
+    """Use `torch.compile`. `auto` does on CUDA, if a compiler is installed."""
+    loss_chunk: Annotated[Whole | None, FREE] = None
+    """Rows of logits held at once; 0 is all. Left out: 512 on a CPU, all when compiled for CUDA."""
+    deterministic: Annotated[bool, FREE] = True
+    """Use only kernels that give the same bytes every time."""
+    collective_timeout: Annotated[Positive, Field(le=1e6), FREE] = 600
+    """Seconds that a rank waits for another that has stopped answering."""
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+
+    @model_validator(mode="after")
+    def _vocabulary_follows_tokenizer(self) -> Self:
+        if "vocab_size" not in self.model.model_fields_set:
+            # Written past the freeze, so that the key still counts as left out.
+            sized = self.model.model_copy()
+            sized.__dict__["vocab_size"] = VOCAB_SIZES[self.data.tokenizer]
+            self.__dict__["model"] = sized
+        return self
+
+    def updated(self, **sections: Mapping[str, Any]) -> Self:
+        """A copy with some keys changed, as in `config.updated(train={"seed": 1})`."""
+        values = self.model_dump()
+        for name, changes in sections.items():
+            values[name].update(changes)
+        return self.model_validate(values)
+
+    def differences(self, other: Self) -> dict[str, tuple[Any, Any]]:
+        """The keys that would make `other` another experiment, with both values."""
+        ours, theirs = self.model_dump(), other.model_dump()
+        return {
+            f"{name}.{key}": (ours[name][key], theirs[name][key])
+            for name, section in self
+            for key, field in type(section).model_fields.items()
+            if not field.json_schema_extra and ours[name][key] != theirs[name][key]
+        }

@@ -1,0 +1,57 @@
+"""The kinds of value in a config, each accepting the ways in which people type it."""
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+
+
+class Section(BaseModel):
+    """A frozen group of settings. The docstring under a key is its entry in the reference."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+def whole_number(value: Any) -> int:
+    """Read 3.2e9 and 3_200_000_000 alike."""
+    try:
+        number = Decimal(str(value))
+        if number.adjusted() < 18 and number == number.to_integral_value():
+            return int(number)
+    except (InvalidOperation, OverflowError):
+        pass
+    raise ValueError("should be a whole number below 1e18, such as 1000, 1_000 or 1e3")
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _budget(value: Any) -> Any:
+    if _lower(value) == "chinchilla":
+        return "chinchilla"
+    try:
+        return TypeAdapter(Count).validate_python(value)
+    except ValueError:
+        raise ValueError("should be chinchilla or a positive whole number, such as 3.2e9") from None
+
+
+def _switch(value: Any) -> Any:
+    try:
+        return "auto" if _lower(value) == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("should be auto, true or false") from None
+
+
+AnyCase = BeforeValidator(_lower)
+Name = Annotated[str, AnyCase]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(whole_number)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+Budget = Annotated[Literal["chinchilla"] | int, BeforeValidator(_budget)]
+Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
