@@ -1,0 +1,1 @@
+"""The network, its initial weights, its loss and its weights file."""

@@ -1,0 +1,90 @@
+"""Make a model from its config: its initial weights, and its size."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from gpt.config import ModelConfig
+from gpt.errors import UserError, suggest
+from gpt.model.norms import NORMS
+from gpt.model.transformer import GPT
+
+Layer = nn.Linear | nn.Embedding
+
+
+def _pytorch_init(
+    tensor: Tensor, name: str, layer: Layer, config: ModelConfig, rng: torch.Generator
+) -> None:
+    if isinstance(layer, nn.Embedding):
+        tensor.normal_(generator=rng)
+    else:
+        bound = 1 / math.sqrt(layer.in_features)
+        tensor.uniform_(-bound, bound, generator=rng)
+
+
+def _gpt2_init(
+    tensor: Tensor, name: str, layer: Layer, config: ModelConfig, rng: torch.Generator
+) -> None:
+    if name.endswith(".bias"):
+        tensor.zero_()
+    elif name.endswith(".out.weight"):  # 2L of these add into the residual stream
+        tensor.normal_(std=0.02 / math.sqrt(2 * config.n_layers), generator=rng)
+    else:
+        tensor.normal_(std=0.02, generator=rng)
+
+
+INITS: dict[str, Callable[[Tensor, str, Layer, ModelConfig, torch.Generator], None]] = {
+    "pytorch": _pytorch_init,
+    "gpt2": _gpt2_init,
+}
+
+# The registry behind each key of the model's config that names a choice.
+CHOICES: dict[str, Iterable[str]] = {"norm_type": NORMS, "init": INITS}
+
+
+def check_choices(config: ModelConfig, origin: object = "The config") -> None:
+    for key, registry in CHOICES.items():
+        if (value := getattr(config, key)) not in registry:
+            raise UserError(f"{origin}: unknown model.{key} {value!r}. {suggest(value, registry)}")
+
+
+def derive_seed(*key: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+
+
+@torch.no_grad()
+def build_model(config: ModelConfig, seed: int) -> GPT:
+    """A new model on the CPU.
+
+    Each parameter has its own generator, keyed by its name, so swapping or adding a module leaves
+    every other initial weight alone.
+    """
+    check_choices(config)
+    model = GPT(config)
+    for prefix, layer in model.named_modules():
+        if isinstance(layer, Layer):
+            for name, tensor in layer.named_parameters(prefix):
+                rng = torch.Generator().manual_seed(derive_seed(seed, name))
+                INITS[config.init](tensor, name, layer, config, rng)
+    return model
+
+
+def empty_model(config: ModelConfig) -> GPT:
+    """A model with shapes but no storage."""
+    check_choices(config)
+    with torch.device("meta"):
+        return GPT(config)
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(tensor.numel() for tensor in empty_model(config).parameters())
+
+
+def flops_per_token(config: ModelConfig) -> int:
+    """Forward and backward: 6 per weight in a matrix product, plus attention over the context."""
+    layers, width = config.n_layers, config.emb_dim
+    weights = 12 * layers * width**2 + config.vocab_size * width
+    return 6 * weights + 12 * layers * width * config.context_length

@@ -1,0 +1,79 @@
+"""GPT-2. Shapes: B sequences of T tokens, width D, a vocabulary of V.
+
+Under autocast only the branches' matrix products are half precision. The residual stream starts
+as fp32 embeddings and stays fp32, so every norm sees fp32.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpt.config import ModelConfig
+from gpt.model.attention import Attention, KVCache
+from gpt.model.feed_forward import FeedForward
+from gpt.model.norms import NORMS
+
+
+def make_norm(config: ModelConfig) -> nn.Module:
+    return NORMS[config.norm_type](config.emb_dim, config.norm_eps)
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.attention_norm = make_norm(config)
+        self.attention = Attention(config, layer)
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward = FeedForward(config)
+        self.dropout = nn.Dropout(config.drop_rate)
+
+    def forward(self, x: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), mask, cache))
+        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
+
+
+class GPT(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, vocabulary = config.emb_dim, config.vocab_size
+        self.token_embedding = nn.Embedding(vocabulary, width)
+        self.position_embedding = nn.Embedding(config.context_length, width)
+        self.dropout = nn.Dropout(config.drop_rate)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.final_norm = make_norm(config)
+        self.head = None if config.tie_weights else nn.Linear(width, vocabulary, bias=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """(B, T) token ids to (B, T, V) logits."""
+        return self.logits(self.features(ids))
+
+    def features(
+        self,
+        ids: Tensor,
+        cache: KVCache | None = None,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """(B, T) token ids, which follow those in `cache`, to the head's (B, T, D) input.
+
+        `positions` and `mask` are for padded batches; left out, they are the plain causal ones.
+        """
+        past = 0 if cache is None else cache.get_seq_length()
+        seen = torch.arange(past + ids.size(1), device=ids.device)
+        if positions is None:
+            positions = seen[past:]
+        if mask is None and past:
+            mask = seen <= seen[past:, None]
+
+        x = self.dropout(self.token_embedding(ids) + self.position_embedding(positions))
+        for block in self.blocks:
+            x = block(x, mask, cache)
+        return self.final_norm(x)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.head_weight)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.token_embedding if self.head is None else self.head).weight  # (V, D)
