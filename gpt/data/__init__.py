@@ -1,0 +1,1 @@
+"""Tokenizers, token files and batches. Nothing here imports torch."""

@@ -1,0 +1,158 @@
+"""A run's dataset: fetch it if need be, open it, and refuse it if it cannot serve the config."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt import files
+from gpt.config import Config, Slice
+from gpt.console import say
+from gpt.data.builtin import BUILTIN_DATASETS, prepare_builtin
+from gpt.data.prepare import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
+from gpt.data.token_file import TokenFile
+from gpt.errors import UserError, first_line
+
+DEFAULT_VALIDATION_TOKENS = 1_000_000
+DEFAULT_TEST_TOKENS = 19_660_800
+
+
+@dataclass(frozen=True)
+class TokenData:
+    train: TokenFile
+    held_out: TokenFile
+    validation: Slice
+    test: Slice
+    fingerprints: dict[str, str]
+
+
+def open_dataset(config: Config, datasets: Path, tokens_needed: int) -> TokenData:
+    folder = fetch(config.data.dataset, datasets)
+    tokenizer, length = config.data.tokenizer, config.model.context_length
+    train = open_tokens(folder / TRAIN_FILE, tokenizer, config.model.vocab_size)
+    held_out = open_tokens(folder / VALIDATION_FILE, tokenizer, config.model.vocab_size)
+    fingerprints = {"train": train.fingerprint(), "validation": held_out.fingerprint()}
+    _check_budget(train, config, tokens_needed)
+
+    validation = config.data.validation or default_validation(held_out)
+    test = config.data.test or default_test(held_out)
+    check_slice(held_out, validation, length, "data.validation")
+    check_slice(held_out, test, length, "data.test")
+    if validation.start < test.stop and test.start < validation.stop:
+        raise UserError(
+            f"data.validation (tokens {validation.start:,} to {validation.stop:,}) and data.test "
+            f"({test.start:,} to {test.stop:,}) overlap in {held_out.path}. Move or shorten one."
+        )
+    return TokenData(train, held_out, validation, test, fingerprints)
+
+
+def open_tokens(path: Path, tokenizer: str, vocab_size: int) -> TokenFile:
+    """Open a token file, unless the record beside it names another tokenizer."""
+    if (record := path.with_name(RECORD_FILE)).is_file():
+        try:
+            made_by = json.loads(record.read_bytes())["tokenizer"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{record} is damaged. Delete it, or prepare the data again."
+            ) from error
+        if made_by != tokenizer:
+            raise UserError(
+                f"{path} was made by the {made_by} tokenizer, but the model's is {tokenizer}. Set "
+                f"data.tokenizer to {made_by}, or prepare the text with --tokenizer {tokenizer}."
+            )
+    return TokenFile.open(path, vocab_size)
+
+
+def default_validation(file: TokenFile) -> Slice:
+    return Slice(start=0, tokens=max(1, min(DEFAULT_VALIDATION_TOKENS, len(file) // 2)))
+
+
+def default_test(file: TokenFile) -> Slice:
+    half = len(file) // 2
+    return Slice(start=half, tokens=max(1, min(DEFAULT_TEST_TOKENS, len(file) - half - 1)))
+
+
+def check_slice(file: TokenFile, part: Slice, length: int, name: str) -> None:
+    if part.stop > len(file) > 0:
+        raise UserError(
+            f"{name} runs to token {part.stop:,}, past the end of {file.path}, which has "
+            f"{len(file):,}. Lower its start or its tokens."
+        )
+    if not file.count_sequences(length, part):
+        raise UserError(
+            f"{name} is too short for one sequence of {length:,} tokens ({file.path} has "
+            f"{len(file):,} in all). Widen it, lower model.context_length, or prepare the data "
+            "with a larger --validation-fraction."
+        )
+    file.check_ids(part)
+
+
+def _check_budget(train: TokenFile, config: Config, needed: int) -> None:
+    length, epochs = config.model.context_length, config.data.max_epochs
+    per_epoch = train.count_sequences(length) * length
+    if needed <= per_epoch * epochs:
+        return
+    remedies = ["bring more data"]
+    per_step = config.train.batch_size * length
+    if most := per_epoch * epochs // per_step * per_step:
+        remedies.append(f"lower train.tokens to {most}")
+    if per_epoch:
+        remedies.append(f"raise data.max_epochs to {-(-needed // per_epoch)}")
+    raise UserError(
+        f"{train.path} has too few tokens: {len(train):,}, and the run needs {needed:,} with "
+        f"data.max_epochs at {epochs}. You can {', or '.join(remedies)}."
+    )
+
+
+def fetch(name: str, datasets: Path) -> Path:
+    """The dataset's folder. Of the processes on a machine, one fills it while the rest wait."""
+    folder = datasets / name
+
+    def is_there() -> bool:
+        return (folder / TRAIN_FILE).exists() and (folder / VALIDATION_FILE).exists()
+
+    if is_there():
+        return folder
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+    if name not in BUILTIN_DATASETS and not is_hub_id:
+        raise UserError(
+            f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "
+            f"SOURCE --out {folder}`, or set data.dataset to a Hub id such as user/name."
+        )
+    with files.lock(folder.with_name(f".{folder.name}.fetching")):
+        if is_there():
+            return folder
+        if is_hub_id:
+            _download(name, folder)
+        else:
+            prepare_builtin(BUILTIN_DATASETS[name], folder)
+    return folder
+
+
+def _download(repo: str, folder: Path) -> None:
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        info = api.dataset_info(repo)
+        offered = {sibling.rfilename for sibling in info.siblings or []}
+        if not {TRAIN_FILE, VALIDATION_FILE} <= offered:
+            raise UserError(
+                f"The Hub dataset {repo} lacks {TRAIN_FILE} or {VALIDATION_FILE}. If it holds "
+                f"text, tokenise it with `gptlab prepare {repo} --out DIR`."
+            )
+        say(f"Downloading {repo} to {folder}")
+        # The client renames each file into place when it is whole, so the last one marks the end.
+        for name in (RECORD_FILE, VALIDATION_FILE, TRAIN_FILE):
+            if name in offered and not (folder / name).exists():
+                api.hf_hub_download(
+                    repo, name, repo_type="dataset", revision=info.sha, local_dir=folder
+                )
+    except UserError:
+        raise
+    except Exception as error:  # the client passes on whatever its HTTP library raises
+        raise UserError(
+            f"{folder} has no token files, and downloading {repo} from the Hub failed "
+            f"({first_line(error)}). Check data.dataset, the network, the disk and, for a private "
+            "dataset, `hf auth login`. Then run the same command again."
+        ) from error

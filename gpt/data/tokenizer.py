@@ -1,0 +1,105 @@
+"""The two tokenizers: GPT-2's, run by tiktoken, and plain bytes."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt.config.schema import VOCAB_SIZES
+from gpt.data.pieces import cut
+from gpt.errors import UserError, first_line
+
+Tokens = NDArray[np.uint16]
+
+END_OF_TEXT = "<|endoftext|>"
+GPT2_REPO = "openai-community/gpt2"
+GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
+GPT2_DIGEST = "0ffec638c558c04f8109a85e6f929045ccc4dfd3c19dacd20700b60cef5b5575"
+VOCABULARY_VARIABLE = "GPTLAB_VOCABULARY"
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    symbols: list[bytes]
+    """What each id stands for. End of text comes last, and stands for nothing."""
+    encode: Callable[[str], Tokens]
+    """Text is only ever text: a literal <|endoftext|> does not become the special token."""
+
+    @property
+    def end_of_text(self) -> int:
+        return VOCAB_SIZES[self.name] - 1
+
+    def to_bytes(self, ids: Iterable[int]) -> bytes:
+        return b"".join(self.symbols[i] for i in ids if i < self.end_of_text)
+
+
+def load_tokenizer(name: str, folder: Path | None = None, *, download: bool = True) -> Tokenizer:
+    """GPT-2's vocabulary comes from `folder`, else $GPTLAB_VOCABULARY, else the Hub."""
+    if name == "bytes":
+        symbols = [*(bytes([byte]) for byte in range(256)), b""]
+        return Tokenizer(name, symbols, _encode_bytes)
+
+    import tiktoken
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    symbols = _read_symbols(gpt2_file("vocab.json", folder, download=download))
+    ranks = {symbol: rank for rank, symbol in enumerate(symbols)}
+    engine = tiktoken.Encoding(name, pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+
+    def encode(text: str) -> Tokens:
+        parts = [engine.encode_to_numpy(piece, disallowed_special=()) for piece in cut([text])]
+        return np.concatenate(parts or [np.empty(0, np.uint32)]).astype(np.uint16)
+
+    return Tokenizer(name, [*symbols, b""], encode)
+
+
+def _encode_bytes(text: str) -> Tokens:
+    return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
+
+
+def gpt2_file(name: str, folder: Path | None = None, *, download: bool = True) -> Path:
+    """Find vocab.json or merges.txt, without the network when it is in the Hub's cache."""
+    if named := folder or os.environ.get(VOCABULARY_VARIABLE):
+        if not (path := Path(named, name)).is_file():
+            raise UserError(f"{named} has no {name}. Copy it there from {GPT2_REPO} on the Hub.")
+        return path
+
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(
+            hf_hub_download(GPT2_REPO, name, revision=GPT2_REVISION, local_files_only=not download)
+        )
+    except Exception as error:  # the client passes on whatever its HTTP library raises
+        raise UserError(
+            f"Cannot fetch GPT-2's {name} from the Hub ({first_line(error)}). Check the network, "
+            f"or set {VOCABULARY_VARIABLE} to a folder with {GPT2_REPO}'s vocab.json and "
+            "merges.txt."
+        ) from error
+
+
+def byte_spellings() -> list[str]:
+    """The character that stands for each byte in a byte-level vocab.json.
+
+    Visible Latin-1 characters stand for themselves, and the rest take U+0100 onwards.
+    """
+    spare = map(chr, range(256, 512))
+    return [chr(b) if chr(b).isprintable() and b != 32 else next(spare) for b in range(256)]
+
+
+def _read_symbols(path: Path) -> list[bytes]:
+    latin1 = {ord(spelling): byte for byte, spelling in enumerate(byte_spellings())}
+    try:
+        ids = json.loads(path.read_bytes())
+        words = sorted(set(ids) - {END_OF_TEXT}, key=ids.get)
+        if hashlib.sha256(" ".join(words).encode()).hexdigest() == GPT2_DIGEST:
+            return [word.translate(latin1).encode("latin-1") for word in words]
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise UserError(f"{path} is not GPT-2's vocabulary. Replace it with that of {GPT2_REPO}.")
