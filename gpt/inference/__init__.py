@@ -1,0 +1,1 @@
+"""Use a model: load it, measure its loss, sample from it."""

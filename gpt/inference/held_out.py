@@ -1,0 +1,68 @@
+"""Loss on held-out tokens. It runs eagerly, so it never makes the training step recompile."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt.config import Slice
+from gpt.data.token_file import TokenFile
+from gpt.model.loss import token_losses
+from gpt.model.transformer import GPT
+
+
+@dataclass(frozen=True)
+class HeldOutLoss:
+    loss: float
+    standard_error: float | None  # over sequences
+    tokens: int
+
+    @classmethod
+    def from_sums(cls, sums: Tensor, length: int) -> "HeldOutLoss":
+        count, total, squares = sums.tolist()
+        mean = total / count
+        spread = abs(squares / count - mean * mean)
+        return cls(
+            mean, math.sqrt(spread / (count - 1)) if count > 1 else None, int(count) * length
+        )
+
+
+@torch.no_grad()
+def loss_sums(
+    model: GPT,
+    file: TokenFile,
+    part: Slice,
+    length: int,
+    dtype: torch.dtype,
+    share: tuple[int, int] = (0, 1),
+    carry_on: Callable[[float], bool] = lambda done: True,
+) -> Tensor:
+    """The count, sum and sum of squares of sequences' losses, for rank `share[0]` of `share[1]`.
+
+    The batches are the same for any number of ranks, and only their owners change. Before each
+    one, `carry_on` is told the share of the work that is done, and may end it.
+    """
+    device = model.head_weight.device
+    on_cpu = device.type == "cpu"
+    rows = max(1, (2048 if on_cpu else 8192) // length)
+    count = file.count_sequences(length, part)
+    sums = torch.zeros(3, dtype=torch.float64)
+
+    was_training = model.training
+    model.eval()
+    for first in range(0, count, rows)[share[0] :: share[1]]:
+        if not carry_on(first / count):
+            break
+        indices = np.arange(first, min(first + rows, count))
+        batch = torch.from_numpy(file.sequences(indices, length, part.start)).to(device)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            features = model.features(batch[:, :-1]).flatten(0, 1)
+        targets = batch[:, 1:].flatten()
+        losses = token_losses(features, model.head_weight, targets, dtype, 512 if on_cpu else 2048)
+        means = losses.cpu().double().view(-1, length).mean(1)
+        sums += torch.stack([torch.ones_like(means), means, means.square()]).sum(1)
+    model.train(was_training)
+    return sums

@@ -1,0 +1,70 @@
+"""Generate text, a token at a time."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpt.data.tokenizer import Tokenizer
+from gpt.errors import UserError
+from gpt.model.attention import KVCache
+from gpt.model.transformer import GPT
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 100
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+
+
+def stream_text(model: GPT, tokenizer: Tokenizer, prompt: str, how: Sampling) -> Iterator[str]:
+    """The continuation of `prompt`. An empty one starts a new document."""
+    ids = tokenizer.encode(prompt).tolist() or [tokenizer.end_of_text]
+    if max(ids) >= model.config.vocab_size:
+        raise UserError(f"Token {max(ids)} is beyond this model's vocabulary. Change the prompt.")
+    # A character's bytes can be spread over several tokens.
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for token in generate(model, ids, tokenizer.end_of_text, how):
+        yield decoder.decode(tokenizer.to_bytes([token]))
+    yield decoder.decode(b"", final=True)
+
+
+@torch.inference_mode()
+def generate(
+    model: GPT, prompt: list[int], end_of_text: int, how: Sampling, *, cached: bool = True
+) -> Iterator[int]:
+    window, device = model.config.context_length, model.head_weight.device
+    rng = torch.Generator().manual_seed(how.seed)
+    ids = list(prompt)
+    cache = KVCache()
+    for _ in range(how.max_tokens):
+        # Once the window slides, every token has a new position and the cache is of no use.
+        if len(ids) > window or not cached:
+            cache = KVCache()
+        unread = ids[-window:][cache.get_seq_length() :]
+        features = model.features(torch.tensor([unread], device=device), cache)
+        token = choose(model.logits(features[0, -1])[: end_of_text + 1].cpu(), how, rng)
+        if token == end_of_text:
+            return
+        ids.append(token)
+        yield token
+
+
+def choose(logits: Tensor, how: Sampling, rng: torch.Generator) -> int:
+    if not logits.max().isfinite():
+        raise UserError("This model's logits are not finite. Use an earlier checkpoint.")
+    if how.temperature == 0:
+        return int(logits.argmax())
+    ids = torch.arange(len(logits))
+    if how.top_k or how.top_p < 1:
+        logits, ids = logits.topk(min(how.top_k or len(logits), len(logits)))
+    cumulative = ((logits - logits.max()).double() / how.temperature).softmax(0).cumsum(0)
+    # The fewest tokens that reach top_p between them.
+    last = min(int(torch.searchsorted(cumulative, how.top_p)), len(logits) - 1)
+    draw = torch.rand((), dtype=torch.float64, generator=rng) * cumulative[last]
+    return int(ids[torch.searchsorted(cumulative, draw)])

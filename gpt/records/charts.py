@@ -1,0 +1,85 @@
+"""Charts: their common look, and those of a single run."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+from numpy.typing import NDArray
+
+from gpt import files
+from gpt.records.metrics import StepMetrics
+
+STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "grid.color": "0.92",
+    "legend.frameon": False,
+    "text.parse_math": False,  # a $ in a run's name is a dollar sign
+}
+
+
+@contextmanager
+def figure(path: Path, width: float = 7.5, height: float = 4.2) -> Iterator[Figure]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Data has no positive|constrained_lay")
+        canvas = Figure((width, height), dpi=130, layout="constrained")
+        yield canvas
+        picture = io.BytesIO()
+        canvas.savefig(picture, format="png")
+    files.write_whole(path, picture.getvalue())
+
+
+@contextmanager
+def chart(path: Path, title: str, x: str, y: str) -> Iterator[Axes]:
+    with figure(path) as canvas:
+        axes = canvas.add_subplot(title=title, xlabel=x, ylabel=y)
+        yield axes
+        if labelled := [line for line in axes.lines if line.get_gid()]:
+            # Labels travel as ids, because the legend drops any label that starts with "_".
+            axes.legend(labelled, [str(line.get_gid()) for line in labelled])
+
+
+def widen_if_needed(axes: Axes, values: Sequence[float] | NDArray[Any]) -> None:
+    """Use a log scale when the values span more than a factor of 20."""
+    shown = [value for value in values if 0 < value < np.inf]
+    if shown and max(shown) > 20 * min(shown):
+        axes.set_yscale("log")
+        few_decades = max(shown) < 1e3 * min(shown)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if few_decades else (1,)))
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def draw_run(folder: Path, history: list[StepMetrics], diverged_at: int | None) -> dict[str, str]:
+    """Draw a run's charts, and return their titles by file name."""
+    titles = {"loss": "Loss", "grad_norm": "Gradient norm", "learning_rate": "Learning rate"}
+    units = {"loss": "nats per token", "grad_norm": "before clipping", "learning_rate": ""}
+    steps = [metrics.step for metrics in history]
+    for key, title in titles.items():
+        with chart(folder / f"{key}.png", title, "step", units[key]) as axes:
+            values = [getattr(metrics, key) for metrics in history]
+            marker = "." if len(steps) < 30 else ""
+            axes.plot(steps, values, marker=marker, lw=0.9, gid="training" * (key == "loss"))
+            if key == "loss":
+                measured = [(m.step, m.val_loss) for m in history if m.val_loss is not None]
+                if measured:
+                    axes.plot(*zip(*measured), "o-", ms=4, gid="validation")
+            if key != "learning_rate":
+                widen_if_needed(axes, values)
+            if skipped := [metrics.step for metrics in history if metrics.skipped]:
+                top, edge = [1] * len(skipped), axes.get_xaxis_transform()
+                axes.plot(skipped, top, "|", c="0.3", transform=edge, gid="skipped step")
+            if diverged_at:
+                axes.axvline(diverged_at, c="C3", ls="--", gid=f"diverged at step {diverged_at:,}")
+    return {f"{key}.png": title for key, title in titles.items()}

@@ -1,0 +1,50 @@
+"""metrics.jsonl: a line for each step."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ValidationError
+
+from gpt.errors import UserError
+
+
+def _null_is_nan(value: Any) -> Any:
+    return math.nan if value is None else value
+
+
+Measured = Annotated[float, BeforeValidator(_null_is_nan)]
+"""A number that may be non-finite. JSON is strict, so it is then written as null."""
+
+
+class StepMetrics(BaseModel):
+    step: int
+    tokens: int
+    loss: Measured
+    learning_rate: float
+    grad_norm: Measured
+    tokens_per_second: float
+    seconds: float
+    """Training time so far, with validation and checkpoints but without start-up."""
+    val_loss: Annotated[float | None, BeforeValidator(_null_is_nan)] = None
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+def to_lines(history: Iterable[StepMetrics]) -> str:
+    return "".join(step.model_dump_json(exclude_none=True) + "\n" for step in history)
+
+
+def from_lines(text: str) -> list[StepMetrics]:
+    """Whatever follows the last line end is a write in progress, and is left out."""
+    return [StepMetrics.model_validate_json(line) for line in text.split("\n")[:-1] if line.strip()]
+
+
+def read_metrics(path: Path) -> list[StepMetrics]:
+    try:
+        return from_lines(path.read_text("utf-8"))
+    except (ValidationError, UnicodeError) as error:
+        raise UserError(f"{path} is damaged. Each checkpoint has a copy to restore.") from error
