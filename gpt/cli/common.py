@@ -1,0 +1,59 @@
+"""Options and output that several commands share."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpt.console import printable
+
+DIVERGED_STATUS = 3
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Override a setting, as in train.seed=1. Repeatable.",
+)
+
+
+class Number(click.FloatRange):
+    """A FloatRange that also refuses NaN, which passes every comparison with a bound."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail("should be finite.", param, ctx)
+
+
+class Whole(click.IntRange):
+    """An IntRange that also reads 1e9."""
+
+    name = "integer"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        from gpt.config.values import whole_number
+
+        try:
+            return super().convert(whole_number(value), param, ctx)
+        except ValueError as error:
+            self.fail(f"{value!r} {error}.", param, ctx)
+
+
+def echo(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def echo_table(rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
+    for row in rows:
+        echo("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths)).rstrip())
+
+
+def echo_fields(fields: Mapping[str, object]) -> None:
+    echo_table(list(fields.items()))

@@ -1,0 +1,151 @@
+"""Everything that differs between a CPU and the kinds of GPU."""
+
+import os
+import platform
+import re
+import shutil
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gpt.config import TrainConfig
+from gpt.errors import UserError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+# Dense half-precision TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. First match wins.
+PEAK_TFLOPS = {
+    "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "G?H200": 989,
+    "A100": 312, "L40S": 362, "L40": 181, "L4": 121, "A10": 125, "A40": 150, "RTX A6000": 155,
+    "RTX 4090": 165, "RTX 3090": 71, "V100-PCIE": 112, "V100": 125, "T4": 65,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Device:
+    target: torch.device
+    name: str
+    precision: str
+    compiled: bool
+    loss_chunk: int
+    note: str = ""
+    """What the user should know about an automatic choice."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.target.type == "cuda"
+
+    @property
+    def optimizer_guards_itself(self) -> bool:
+        """Whether fused AdamW honours grad_scale and found_inf. On MPS it ignores them."""
+        return self.target.type != "mps"
+
+    def mfu(self, flops_per_second: float) -> float | None:
+        """The share of this GPU's peak, if we know it."""
+        peaks = (peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", self.name))
+        return next((flops_per_second / (peak * 1e12) for peak in peaks), None)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.target.type, self.dtype, enabled=self.precision != "fp32")
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Copy from the host without making it wait for the work that is queued."""
+        if self.is_cuda:
+            return tensor.pin_memory().to(self.target, non_blocking=True)
+        return tensor.to(self.target)
+
+    def synchronize(self) -> None:
+        if self.target.type != "cpu":
+            torch.accelerator.synchronize()
+
+
+def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
+    """Resolve the config's `auto`s, and set torch up for the device."""
+    # cuBLAS reads this once, and needs it to repeat its results.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    target = _target(config.device, local_rank, ranks)
+    notes = []
+    if target.type == "cuda":
+        torch.cuda.set_device(target)
+        torch.set_float32_matmul_precision("high")  # TF32
+    elif config.device == "auto" and Path("/dev/nvidiactl").exists():
+        notes.append(f"This machine has an NVIDIA driver, but {_why_no_cuda()}")
+    torch.use_deterministic_algorithms(config.deterministic and target.type != "mps")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    compiled = config.compile is True or (config.compile == "auto" and target.type == "cuda")
+    if compiled and (obstacle := compile_obstacle(target)):
+        if config.compile is True:
+            raise UserError(f"train.compile is true, but {obstacle}, or set train.compile=false.")
+        notes.append(f"Running eagerly, which is slower: {obstacle}.")
+        compiled = False
+
+    chunk = config.loss_chunk
+    if chunk is None:
+        chunk = 512 if target.type == "cpu" else 0 if compiled else 2048
+    precision = _precision(config.precision, target)
+    return Device(target, _name(target), precision, compiled, chunk, "\n".join(notes))
+
+
+def compile_obstacle(target: torch.device) -> str | None:
+    """What keeps torch.compile from working here, with the remedy."""
+    on_cuda = target.type == "cuda"
+    if on_cuda and torch.cuda.get_device_capability(target) < (7, 0):
+        return "torch.compile needs a Volta or newer GPU; use one"
+    named = os.environ.get("CC" if on_cuda else "CXX")
+    usual = ["gcc", "clang"] if on_cuda else ["clang++" if platform.system() == "Darwin" else "g++"]
+    if not any(map(shutil.which, [named] if named else usual)):
+        return "torch.compile finds no C compiler; install build-essential"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "torch.compile finds no Python.h; install python3-dev"
+    return None
+
+
+def _target(kind: str, local_rank: int, ranks: int) -> torch.device:
+    has_mps = torch.backends.mps.is_available() and ranks == 1
+    if kind == "auto":
+        kind = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if kind == "mps" and not has_mps:
+        raise UserError("train.device is mps, which needs a Mac and one rank. Set it to auto.")
+    if kind != "cuda":
+        return torch.device(kind)
+    if not torch.cuda.is_available():
+        raise UserError(f"train.device is cuda, but {_why_no_cuda()}")
+    gpus = torch.cuda.device_count()
+    if max(local_rank + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus:
+        raise UserError(f"This machine has more ranks than GPUs. Use --nproc_per_node={gpus}.")
+    return torch.device("cuda", local_rank)
+
+
+def _why_no_cuda() -> str:
+    return (
+        f"torch {torch.__version__} finds no GPU. Check CUDA_VISIBLE_DEVICES, and that nvidia-smi "
+        f"shows a driver for CUDA {torch.version.cuda or 12.8}. To use the CPU on purpose, add "
+        "--set train.device=cpu."
+    )
+
+
+def _precision(asked: str, target: torch.device) -> str:
+    if target.type != "cuda":
+        return "fp32" if asked == "auto" else asked
+    # is_bf16_supported() counts emulation, which is far slower than fp16.
+    native = torch.cuda.get_device_capability(target) >= (8, 0)
+    if asked == "bf16" and not native:
+        raise UserError("bf16 needs an Ampere or newer GPU. Set train.precision to fp16 or auto.")
+    return asked if asked != "auto" else "bf16" if native else "fp16"
+
+
+def _name(target: torch.device) -> str:
+    if target.type == "cuda":
+        return torch.cuda.get_device_name(target)
+    if target.type == "mps":
+        return "Apple GPU"
+    threads = torch.get_num_threads()
+    return f"{platform.machine()} CPU ({threads} thread{'s' * (threads > 1)})"

@@ -1,0 +1,142 @@
+"""Who writes the run folder, and how.
+
+One rank keeps each distinct folder: rank 0 alone where machines share a file system, and one rank
+on each machine where they do not. Every other rank gets a Keeper that does nothing.
+"""
+
+import os
+import socket
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from gpt import files
+from gpt.config import Config
+from gpt.console import size
+from gpt.errors import UserError
+from gpt.model.weights import save_tensors, save_weights
+from gpt.records import checkpoint
+from gpt.records.checkpoint import METRICS_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, Manifest
+from gpt.records.metrics import StepMetrics, to_lines
+from gpt.records.report import RunReport
+from gpt.records.run_folder import RunFolder
+from gpt.training.plan import Plan
+from gpt.training.step import Trainer
+from gpt.training.world import World
+
+
+class Keeper:
+    def newest(self) -> Manifest | None:
+        return None
+
+    def check_room(self, plan: Plan, first_step: int, last_step: int) -> None: ...
+
+    def begin(self, config: Config, history: list[StepMetrics]) -> None: ...
+
+    def log(self, steps: list[StepMetrics]) -> None: ...
+
+    def save(
+        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], *, prune: bool
+    ) -> None: ...
+
+    def finish(self, report: RunReport, history: list[StepMetrics]) -> None: ...
+
+
+class FolderKeeper(Keeper):
+    def __init__(self, folder: RunFolder, writer: ThreadPoolExecutor) -> None:
+        self.folder = folder
+        self.writer = writer
+        self.saving: Future[None] = writer.submit(lambda: None)
+
+    def newest(self) -> Manifest | None:
+        return checkpoint.newest_whole(self.folder)
+
+    def check_room(self, plan: Plan, first_step: int, last_step: int) -> None:
+        needed = plan.disk_needed(first_step, last_step, len(self.folder.checkpoints()))
+        free = files.free_space(self.folder.path)
+        if needed > free and (first_step < last_step or not self.folder.checkpoints()):
+            raise UserError(
+                f"The disk of {self.folder.path} has {size(free)} free, and the run needs "
+                f"{size(needed)}. Make room, lower train.keep_checkpoints, or change --run-dir."
+            )
+
+    def begin(self, config: Config, history: list[StepMetrics]) -> None:
+        self.folder.begin(config, history)
+        checkpoint.update_links(self.folder)
+
+    def log(self, steps: list[StepMetrics]) -> None:
+        if self.saving.done():
+            self.saving.result()  # a failed save ends the run now, not at the next one
+        self.folder.log(steps)
+
+    def save(
+        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], *, prune: bool
+    ) -> None:
+        """Copy the state to the host, and write it while a GPU carries on."""
+        self.saving.result()
+        config, path = manifest.config, self.folder.checkpoint(manifest.step)
+        weights = {name: tensor.cpu() for name, tensor in trainer.model.state_dict().items()}
+        moments = {name: tensor.cpu() for name, tensor in trainer.optimizer.state().items()}
+        history = list(history)
+
+        def write() -> None:
+            if not path.exists():
+                with files.new_folder(path) as partial:
+                    save_weights(
+                        partial / WEIGHTS_FILE, weights, config.model, config.data.tokenizer
+                    )
+                    save_tensors(partial / OPTIMIZER_FILE, moments)
+                    (partial / METRICS_FILE).write_text(to_lines(history))
+                    checkpoint.seal(partial, manifest)
+            checkpoint.update_links(self.folder)
+            if prune:
+                checkpoint.prune(self.folder, config.train.keep_checkpoints, config.train.keep_best)
+
+        self.saving = self.writer.submit(write)
+        if trainer.device.target.type == "cpu":  # where nothing was copied
+            self.saving.result()
+
+    def finish(self, report: RunReport, history: list[StepMetrics]) -> None:
+        self.saving.result()
+        if report.diverged_at:
+            checkpoint.discard_from(self.folder, report.diverged_at)
+        self.folder.finish(report, history)
+
+
+@contextmanager
+def keep_folder(folder: RunFolder, world: World) -> Iterator[Keeper]:
+    """Machines take turns. One that finds this launch's name in the lock file shares the folder."""
+    keeper = Keeper()
+
+    def claim() -> Keeper:
+        holder = _holder(folder.lock_file)
+        if world.launch in holder:
+            return Keeper()
+        folder.check_is_ours()
+        busy = (
+            f"{folder.path} is in use by {holder.partition(',')[0] or 'another run'}. Stop that "
+            "run first, or choose another --run-dir."
+        )
+        lock = stack.enter_context(files.lock(folder.lock_file, if_taken=busy))
+        with files.writing(folder.lock_file):
+            lock.truncate(0)
+            lock.write(f"process {os.getpid()} on {socket.gethostname()}, launch {world.launch}\n")
+            lock.flush()
+            os.fsync(lock.fileno())
+        stack.callback(lock.truncate, 0)  # so that a shared run folder names no host
+        return FolderKeeper(folder, stack.enter_context(ThreadPoolExecutor(1)))
+
+    with ExitStack() as stack:
+        for rank, local_rank in enumerate(world.gather(world.local_rank)):
+            if local_rank == 0 and rank == world.rank:
+                keeper = world.agree(claim)
+            elif local_rank == 0:
+                world.agree(lambda: None)
+        yield keeper
+
+
+def _holder(lock_file: Path) -> str:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return lock_file.read_text()
+    return ""

@@ -1,0 +1,153 @@
+"""The training loop.
+
+The host queues a short burst of steps without looking at their results. Only then do the ranks
+exchange their losses and any request to stop, so an ordinary step never waits for the device.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpt.config import Config, Slice
+from gpt.data.batches import batch_at
+from gpt.data.dataset import TokenData
+from gpt.data.token_file import TokenFile
+from gpt.inference.held_out import HeldOutLoss, loss_sums
+from gpt.records.checkpoint import Manifest
+from gpt.records.metrics import StepMetrics
+from gpt.training.divergence import DivergenceWatch
+from gpt.training.keeper import Keeper
+from gpt.training.plan import Plan
+from gpt.training.step import Trainer
+from gpt.training.tracking import Tracker
+
+MAX_BURST_STEPS, MAX_BURST_SECONDS = 10, 1.0
+PREFETCHED_BATCHES = 4
+
+
+@dataclass
+class Run:
+    """A run in progress. Every rank holds the same history, and so takes the same decisions."""
+
+    id: str
+    config: Config
+    plan: Plan
+    data: TokenData
+    trainer: Trainer
+    keeper: Keeper
+    tracker: Tracker
+    watch: DivergenceWatch
+    stop_requested: Callable[[], bool]
+    history: list[StepMetrics]
+
+    @property
+    def step(self) -> int:
+        return len(self.history)
+
+
+def run_steps(run: Run, last_step: int) -> bool:
+    """Train to `last_step` or until the run diverges. Returns whether a signal came first."""
+    interval = run.config.train.checkpoint_interval
+    clock_start = time.perf_counter() - (run.history[-1].seconds if run.history else 0)
+    steps = range(run.step + 1, last_step + 1)
+    burst, interrupted = 1, False
+
+    with closing(prefetch(run.data.train, run.config, run.trainer.rows, steps)) as batches:
+        while run.step < last_step and not interrupted and not run.watch.diverged_at:
+            count = min(burst, last_step - run.step, interval - run.step % interval)
+            recent, interrupted = train_burst(run, batches, count, clock_start)
+            last = recent[-1]
+            due = last.step % interval == 0 or last.step == last_step
+            if due and not interrupted and not run.watch.diverged_at:
+                result = held_out_loss(run, run.data.validation, "validation")
+                last.val_loss, interrupted = (result.loss, False) if result else (None, True)
+            if last.step == run.plan.steps:
+                run.watch.conclude(last)
+
+            run.keeper.log(recent)
+            if due or interrupted:
+                save_checkpoint(run, is_leaving=interrupted or last.step == last_step)
+            run.tracker.log(recent)
+            steps_per_second = last.tokens_per_second / run.plan.tokens_per_step
+            burst = max(1, min(MAX_BURST_STEPS, int(MAX_BURST_SECONDS * steps_per_second)))
+    return interrupted
+
+
+def train_burst(
+    run: Run, batches: Iterator[Tensor], count: int, clock_start: float
+) -> tuple[list[StepMetrics], bool]:
+    """Train `count` steps. Returns their metrics, and whether any rank was asked to stop."""
+    world, plan = run.trainer.world, run.plan
+    steps = range(run.step + 1, run.step + 1 + count)
+    started = time.perf_counter()
+    results = torch.stack([run.trainer.step(s, next(batches), plan.lr_factor(s)) for s in steps])
+    results = results.cpu().double()
+    now = time.perf_counter()
+
+    local = results.new_tensor([run.stop_requested(), now - started, now - clock_start])
+    means = (world.sum(torch.cat([local, results.flatten()])) / world.size).tolist()
+    stop, seconds, clock = means[:3]
+    for step, loss, grad_norm in zip(steps, means[3::2], means[4::2]):
+        metrics = StepMetrics(
+            step=step,
+            tokens=step * plan.tokens_per_step,
+            loss=loss,
+            learning_rate=run.config.train.learning_rate * plan.lr_factor(step),
+            grad_norm=grad_norm,
+            tokens_per_second=count * plan.tokens_per_step / seconds,
+            seconds=clock - seconds * (steps[-1] - step) / count,
+        )
+        run.history.append(metrics)
+        run.watch.observe(metrics)
+        if run.watch.diverged_at:
+            break
+    return run.history[steps[0] - 1 :], stop > 0
+
+
+def held_out_loss(run: Run, part: Slice, what: str) -> HeldOutLoss | None:
+    """None if a request to stop cut the measurement short."""
+
+    def carry_on(done: float) -> bool:
+        run.tracker.evaluating(what, run.step, done)
+        return not run.stop_requested()
+
+    world, file, length = run.trainer.world, run.data.held_out, run.config.model.context_length
+    share = (world.rank, world.size)
+    sums = loss_sums(run.trainer.model, file, part, length, world.device.dtype, share, carry_on)
+    sums = world.sum(sums)
+    is_whole = sums[0] == file.count_sequences(length, part)
+    return HeldOutLoss.from_sums(sums, length) if is_whole else None
+
+
+def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
+    """A state that may be diverging is saved only on the way out, and pushes out no good one."""
+    val_loss = run.history[-1].val_loss if run.history else None
+    is_good = run.watch.is_healthy and (val_loss is None or math.isfinite(val_loss))
+    if (is_good or is_leaving) and not run.watch.diverged_at:
+        manifest = Manifest(
+            config=run.config,
+            fingerprints=run.data.fingerprints,
+            run_id=run.id,
+            step=run.step,
+            val_loss=val_loss,
+        )
+        run.keeper.save(run.trainer, manifest, run.history, prune=is_good)
+
+
+def prefetch(file: TokenFile, config: Config, rows: range, steps: range) -> Generator[Tensor]:
+    """This rank's batches, read a few steps early so that a slow disk does not hold up a step."""
+    with ThreadPoolExecutor(1) as reader:
+        ahead = deque(
+            reader.submit(batch_at, step, file, config, rows) for step in steps[:PREFETCHED_BATCHES]
+        )
+        for step in steps:
+            if (later := step + PREFETCHED_BATCHES) in steps:
+                ahead.append(reader.submit(batch_at, later, file, config, rows))
+            yield torch.from_numpy(ahead.popleft().result())

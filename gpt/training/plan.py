@@ -1,0 +1,76 @@
+"""What a config amounts to: steps, tokens, the learning rate at each step, and disk."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from gpt.config import Config, TrainConfig
+from gpt.errors import UserError
+from gpt.model.build import count_parameters
+
+CHINCHILLA_TOKENS_PER_PARAMETER = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    train: TrainConfig
+    parameters: int
+    budget: int
+    tokens_per_step: int
+
+    @classmethod
+    def of(cls, config: Config) -> "Plan":
+        parameters = count_parameters(config.model)
+        budget = config.train.tokens
+        if budget == "chinchilla":
+            budget = CHINCHILLA_TOKENS_PER_PARAMETER * parameters
+        per_step = config.train.batch_size * config.model.context_length
+        return cls(config.train, parameters, budget, per_step)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.budget // self.tokens_per_step)
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.tokens_per_step
+
+    @property
+    def warmup_steps(self) -> int:
+        # In decimal, as it was typed: in binary, 0.29 x 100 is just under 29.
+        return math.floor(Fraction(str(self.train.warmup_fraction)) * self.steps)
+
+    def lr_factor(self, step: int) -> float:
+        """The share of the peak rate at `step` (from 1): a linear rise, then half a cosine."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        floor = self.train.final_lr_fraction
+        return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    def disk_needed(self, first_step: int = 0, last_step: int | None = None, kept: int = 0) -> int:
+        """The most bytes that these steps add to a folder that has `kept` checkpoints already."""
+        interval = self.train.checkpoint_interval
+        last_step = self.steps if last_step is None else last_step
+        saves = max(1, -(-last_step // interval) - first_step // interval)
+        # An old checkpoint is deleted only once its successor is safe.
+        at_once = self.train.keep_checkpoints + self.train.keep_best + 1
+        metrics = 200 * last_step
+        checkpoint = 12 * self.parameters + metrics  # fp32 weights and two moments
+        return min(saves, max(1, at_once - kept)) * checkpoint + metrics + 2**20
+
+
+def share_batch(config: TrainConfig, ranks: int) -> tuple[int, int]:
+    """Each rank's microbatches per step, and their size. All are equal, so none recompiles."""
+    batch = config.batch_size
+    if batch % ranks:
+        below = batch // ranks * ranks
+        sizes = " or ".join(str(size) for size in (below, below + ranks) if size)
+        counts = ", ".join(str(n) for n in range(1, 2 * ranks + 1) if batch % n == 0)
+        raise UserError(
+            f"{ranks} ranks cannot share a train.batch_size of {batch} evenly. Set it to {sizes}, "
+            f"or use one of these numbers of ranks: {counts}."
+        )
+    share = batch // ranks
+    size = next(n for n in range(min(share, config.microbatch_size), 0, -1) if share % n == 0)
+    return share // size, size

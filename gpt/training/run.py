@@ -1,0 +1,156 @@
+"""A whole run: check what can be checked, resume if there is a checkpoint, train, and report."""
+
+import math
+import platform
+from pathlib import Path
+
+import torch
+
+import gpt
+from gpt.config import Config
+from gpt.data.dataset import TokenData, open_dataset
+from gpt.errors import UserError
+from gpt.inference.held_out import HeldOutLoss
+from gpt.model.build import build_model, flops_per_token
+from gpt.records.report import Experiment, RunReport, Status
+from gpt.records.run_folder import RunFolder
+from gpt.training.divergence import DivergenceWatch
+from gpt.training.keeper import keep_folder
+from gpt.training.loop import Run, held_out_loss, run_steps, save_checkpoint
+from gpt.training.plan import Plan, share_batch
+from gpt.training.resume import find_resume_point, finished_report, restore
+from gpt.training.signals import stop_requests
+from gpt.training.step import Trainer, explain_failures
+from gpt.training.tracking import track
+from gpt.training.world import World
+
+
+def train(
+    config: Config, datasets: Path, folder: RunFolder, world: World, stop_after: int | None = None
+) -> RunReport:
+    plan = Plan.of(config)
+    share_batch(config.train, world.size)
+    data = world.agree(lambda: open_dataset(config, datasets, plan.tokens))
+    _check_machines_agree(data, config, world)
+    experiment = resolve(config, plan, data)
+    if report := finished_report(folder, experiment, world):
+        world.say(f"{folder.path} is finished, so nothing was changed.")
+        return report
+
+    config = experiment.config
+    last_step = plan.steps if stop_after is None else min(stop_after, plan.steps)
+    with keep_folder(folder, world) as keeper, explain_failures(config, world.size):
+        point = find_resume_point(folder, experiment, keeper, world)
+        world.agree(lambda: keeper.check_room(plan, point.manifest.step if point else 0, last_step))
+        world.say(_introduction(config, plan, world))
+
+        trainer = Trainer(build_model(config.model, config.train.seed), config, world)
+        history = restore(trainer, point, folder) if point else []
+        watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
+        for metrics in history:
+            watch.observe(metrics)
+        if point:
+            world.say(f"Resuming from step {len(history):,}")
+        if len(history) < last_step:
+            trainer.warm_up()
+
+        run_id = point.manifest.run_id if point else world.launch
+        with stop_requests() as stop, track(config, plan, world) as tracker:
+            keeper.begin(config, history)
+            run = Run(run_id, config, plan, data, trainer, keeper, tracker, watch, stop, history)
+            return _finish(run, last_step, folder.path.resolve().name)
+
+
+def resolve(config: Config, plan: Plan, data: TokenData) -> Experiment:
+    """Fill in the settings that depend on the model's size or on the data."""
+    config = config.updated(
+        train={"tokens": plan.budget}, data={"validation": data.validation, "test": data.test}
+    )
+    return Experiment(config=config, fingerprints=data.fingerprints)
+
+
+def _check_machines_agree(data: TokenData, config: Config, world: World) -> None:
+    first, *others = world.gather((data.fingerprints, config))
+    for rank, (fingerprints, theirs) in enumerate(others, 1):
+        differing = [
+            *first[1].differences(theirs),
+            *["the token files"] * (fingerprints != first[0]),
+        ]
+        if first[1].train.checkpoint_interval != theirs.train.checkpoint_interval:
+            differing.append("train.checkpoint_interval")
+        if differing:
+            raise UserError(
+                f"Ranks 0 and {rank} differ in {', '.join(differing)}. Give every machine the same "
+                "config and data."
+            )
+
+
+def _introduction(config: Config, plan: Plan, world: World) -> str:
+    device = world.device
+    count, size = share_batch(config.train, world.size)
+    lines = [
+        device.note,
+        f"Training {plan.parameters:,} parameters for {plan.steps:,} steps, {plan.tokens:,} tokens",
+        f"on {world.size} × {device.name} in {device.precision}, {count} × {size} sequences per "
+        "rank and step",
+        "Compiling first, which takes a minute or two" * device.compiled,
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _finish(run: Run, last_step: int, name: str) -> RunReport:
+    """Train what is left, measure the test loss if that was all, and write the report."""
+    if run.step >= last_step:  # --stop-after 0, or a run that was cut off after its last step
+        if run.step == run.plan.steps:
+            run.watch.conclude(run.history[-1])
+        save_checkpoint(run, is_leaving=True)
+    interrupted = run_steps(run, last_step)
+
+    test = None
+    val_loss = run.history[-1].val_loss if run.history else None
+    if run.step == run.plan.steps and not interrupted and not run.watch.diverged_at:
+        if val_loss is None and (late := held_out_loss(run, run.data.validation, "validation")):
+            val_loss = late.loss  # a signal had cut it short
+        test = held_out_loss(run, run.data.test, "test")
+        if test and not math.isfinite(test.loss):
+            run.watch.diverged_at, test = run.step, None
+
+    report = _report(run, name, val_loss, test)
+    run.trainer.world.agree(lambda: run.keeper.finish(report, run.history))
+    run.tracker.finish(report)
+    return report
+
+
+def _report(run: Run, name: str, val_loss: float | None, test: HeldOutLoss | None) -> RunReport:
+    world = run.trainer.world
+    status: Status = "diverged" if run.watch.diverged_at else "completed" if test else "stopped"
+    tokens = run.step * run.plan.tokens_per_step
+    seconds = run.history[-1].seconds if run.history else 0.0
+    rate = tokens / seconds if seconds else None
+    return RunReport(
+        config=run.config,
+        fingerprints=run.data.fingerprints,
+        name=name,
+        status=status,
+        steps=run.step,
+        planned_steps=run.plan.steps,
+        skipped_steps=sum(metrics.skipped for metrics in run.history),
+        diverged_at=run.watch.diverged_at,
+        tokens=tokens,
+        parameters=run.plan.parameters,
+        val_loss=val_loss,
+        test_loss=test.loss if test else None,
+        test_tokens=test.tokens if test else None,
+        train_seconds=seconds,
+        tokens_per_second=rate,
+        mfu=rate and world.device.mfu(rate * flops_per_token(run.config.model) / world.size),
+        device=world.device.name,
+        ranks=world.size,
+        precision=world.device.precision,
+        compiled=world.device.compiled,
+        versions={
+            "gptlab": gpt.__version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+        },
+    )

@@ -1,0 +1,110 @@
+"""One training step: this rank's microbatches, one all-reduce, one update."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gpt.config import Config
+from gpt.errors import UserError, first_line
+from gpt.model.build import derive_seed
+from gpt.model.loss import head_loss
+from gpt.model.transformer import GPT
+from gpt.training.device import Device
+from gpt.training.optimizer import Optimizer
+from gpt.training.plan import share_batch
+from gpt.training.world import World
+
+
+class Objective(nn.Module):
+    """The model with its loss, so that both are in the compiled graph and under DDP."""
+
+    def __init__(self, model: GPT, device: Device) -> None:
+        super().__init__()
+        self.model = model
+        self.dtype, self.chunk = device.dtype, device.loss_chunk
+
+    def forward(self, batch: Tensor, scale: Tensor) -> Tensor:
+        features = self.model.features(batch[:, :-1]).flatten(0, 1)
+        targets = batch[:, 1:].flatten()
+        return head_loss(features, self.model.head_weight, targets, scale, self.dtype, self.chunk)
+
+
+class Trainer:
+    """A model and its optimizer, which are all the state that training has."""
+
+    def __init__(self, model: GPT, config: Config, world: World) -> None:
+        self.config, self.world, self.device = config, world, world.device
+        self.model = model.to(self.device.target).train()
+        self.optimizer = Optimizer(model, config.train, self.device)
+        count, self.microbatch = share_batch(config.train, world.size)
+        share = count * self.microbatch
+        self.rows = range(world.rank * share, (world.rank + 1) * share)
+
+        self.objective: nn.Module = Objective(model, self.device)
+        if self.device.compiled:
+            self.objective.compile(fullgraph=True, dynamic=False)
+        if world.size > 1:
+            self.objective = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
+
+    def warm_up(self) -> None:
+        """A pass that changes no weight, to compile and to let DDP settle its buckets.
+
+        DDP regroups gradients after its first pass. That changes the order of their sums, so the
+        first step after a resume would otherwise round differently from an unbroken run's.
+        """
+        if self.device.compiled or self.world.size > 1:
+            shape = (self.microbatch, self.config.model.context_length + 1)
+            self._backward(0, torch.zeros(shape, dtype=torch.int64, device=self.device.target))
+            self.model.zero_grad()
+
+    def step(self, step: int, batch: Tensor, lr_factor: float) -> Tensor:
+        """Train on this rank's rows. Returns the loss and gradient norm, still on the device."""
+        loss = self._backward(step, self.device.upload(batch))
+        return torch.stack([loss, self.optimizer.step(lr_factor)])
+
+    def _backward(self, step: int, batch: Tensor) -> Tensor:
+        loss_scale = self.optimizer.scaler.current()
+        scale = loss_scale / batch[:, 1:].numel()  # DDP then averages over the ranks
+        total = torch.zeros_like(scale)
+        for first in range(0, len(batch), self.microbatch):
+            if self.config.model.drop_rate:  # keyed, so there is no generator state to save
+                torch.manual_seed(derive_seed(self.config.train.seed, step, self.rows[first]))
+            is_last = first + self.microbatch == len(batch)
+            # no_sync has to cover the forward pass too, as that is where DDP decides.
+            ddp = self.objective if isinstance(self.objective, DistributedDataParallel) else None
+            with ddp.no_sync() if ddp and not is_last else nullcontext():
+                with self.device.autocast():
+                    # A copy is aligned as compiled kernels expect, which a view may not be.
+                    loss = self.objective(batch[first : first + self.microbatch].clone(), scale)
+                loss.backward()
+            total += loss.detach()
+        return total / loss_scale
+
+
+class OutOfMemoryError(UserError):
+    pass
+
+
+@contextmanager
+def explain_failures(config: Config, ranks: int) -> Iterator[None]:
+    """Turn running out of memory, or a failed compilation, into a message with a remedy."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise UserError(
+                f"torch.compile failed ({first_line(error)}). Add --set train.compile=false."
+            ) from error
+        signs = ("out of memory", "can't allocate memory", "bad_alloc")
+        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
+            raise
+        _, size = share_batch(config.train, ranks)
+        remedy = f"Try --set train.microbatch_size={size // 2}, which gives the same result."
+        if size == 1:
+            remedy = "Use a smaller model or context, or a device with more memory."
+        raise OutOfMemoryError(
+            f"Out of memory with a train.microbatch_size of {size}. {remedy}"
+        ) from error

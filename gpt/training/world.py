@@ -1,0 +1,139 @@
+"""The ranks of a run, and the few ways in which they talk. A lone process is a world of one."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from gpt.config import TrainConfig
+from gpt.console import say
+from gpt.errors import RankLostError, UserError, first_line
+from gpt.training.device import Device, open_device
+
+T = TypeVar("T")
+
+JOIN_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class World:
+    device: Device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    launch: str = ""
+    """Names this launch, the same on every rank."""
+
+    def say(self, message: str) -> None:
+        if self.rank == 0:
+            say(message)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, on the host."""
+        if self.size > 1:
+            tensor = tensor.to(self.device.target, copy=True)
+            dist.all_reduce(tensor)
+        return tensor.cpu()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def copy_from(self, source: int, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, source)
+
+    def agree(self, job: Callable[[], T]) -> T:
+        """Run a job that has no collectives on every rank. If one rank refuses, all do.
+
+        The job may outlast the collective timeout, as a download does: it runs on a thread while
+        the ranks keep asking each other whether they are done.
+        """
+        if self.size == 1:
+            return job()
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(job())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        pause = 0.001
+        while True:
+            done = outcome.done()
+            error = outcome.exception() if done else None
+            states = self.gather((done, str(error) if isinstance(error, UserError) else None))
+            if refusal := next((message for _, message in states if message), None):
+                raise UserError(refusal)
+            if all(finished for finished, _ in states):
+                return outcome.result()
+            time.sleep(pause := min(2 * pause, 0.2))
+
+
+@contextmanager
+def join_world(config: TrainConfig) -> Iterator[World]:
+    size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+    device = open_device(config, local_rank, size)
+    if size == 1:
+        yield World(device, launch=uuid.uuid4().hex)
+        return
+
+    try:
+        store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
+        launch = _name_launch(store, rank, size)
+        dist.init_process_group(
+            "nccl" if device.is_cuda else "gloo",
+            store=dist.PrefixStore(launch, store),
+            rank=rank,
+            world_size=size,
+            timeout=timedelta(seconds=config.collective_timeout),
+            device_id=device.target if device.is_cuda else None,
+        )
+        world = World(device, rank, size, local_rank, launch)
+        yield world
+        # torchrun kills the other ranks as soon as one leaves with a failure, or with "diverged".
+        world.sum(torch.zeros(1))
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            raise RankLostError(first_line(error)) from error
+        raise
+    # Not on the way out of an error: closing the group would wait for the other ranks.
+    dist.destroy_process_group()
+
+
+def _name_launch(store: dist.Store, rank: int, size: int) -> str:
+    """Agree on a fresh name, under which to keep this launch's keys.
+
+    torchrun keeps its store over restarts, and a rank that reads a dead peer's address from it
+    fails or hangs. Each rank asks under a name of its own, so no stale answer can reach it.
+    """
+    name = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"gptlab/asks/{rank}", name)
+        launch = store.get(f"gptlab/answer/{name}").decode()
+        store.add(f"gptlab/joined/{launch}", 1)
+        return launch
+
+    deadline = time.monotonic() + JOIN_SECONDS
+    while store.add(f"gptlab/joined/{name}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RankLostError(f"not every rank joined within {JOIN_SECONDS} seconds")
+        for other in range(1, size):
+            store.set(f"gptlab/answer/{store.get(f'gptlab/asks/{other}').decode()}", name)
+        time.sleep(0.02)
+    return name
