@@ -10,6 +10,7 @@ import click
 import gpt
 from gpt import files
 from gpt.cli.configs import configs
+from gpt.cli.gpus import gpus
 from gpt.cli.prepare import prepare
 from gpt.cli.train import train
 from gpt.console import say
@@ -17,7 +18,7 @@ from gpt.errors import UserError
 
 
 @click.group(
-    commands=[train, prepare, configs],
+    commands=[train, prepare, configs, gpus],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(gpt.__version__)

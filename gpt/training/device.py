@@ -76,7 +76,7 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
         torch.cuda.set_device(target)
         torch.set_float32_matmul_precision("high")  # TF32
     elif config.device == "auto" and Path("/dev/nvidiactl").exists():
-        notes.append(f"This machine has an NVIDIA driver, but {_why_no_cuda()}")
+        notes.append(f"Using the CPU, though this machine has an NVIDIA driver: {why_no_cuda()}")
     torch.use_deterministic_algorithms(config.deterministic and target.type != "mps")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
@@ -117,18 +117,18 @@ def _target(kind: str, local_rank: int, ranks: int) -> torch.device:
     if kind != "cuda":
         return torch.device(kind)
     if not torch.cuda.is_available():
-        raise UserError(f"train.device is cuda, but {_why_no_cuda()}")
+        remedy = "To use the CPU on purpose, add --set train.device=cpu."
+        raise UserError(f"train.device is cuda, but {why_no_cuda()} {remedy}")
     gpus = torch.cuda.device_count()
     if max(local_rank + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus:
         raise UserError(f"This machine has more ranks than GPUs. Use --nproc_per_node={gpus}.")
     return torch.device("cuda", local_rank)
 
 
-def _why_no_cuda() -> str:
+def why_no_cuda() -> str:
     return (
         f"torch {torch.__version__} finds no GPU. Check CUDA_VISIBLE_DEVICES, and that nvidia-smi "
-        f"shows a driver for CUDA {torch.version.cuda or 12.8}. To use the CPU on purpose, add "
-        "--set train.device=cpu."
+        f"shows a driver for CUDA {torch.version.cuda or 12.8} or later."
     )
 
 
