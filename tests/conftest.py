@@ -1,0 +1,65 @@
+import os
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from support import processes
+from support.hub import serve_hub
+
+from gpt.data.documents import Source
+from gpt.data.prepare import prepare
+from gpt.data.tokenizer import load_tokenizer
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, children start half as fast
+
+TINY = """\
+model: {context_length: 16, emb_dim: 32, n_heads: 2, n_layers: 2}
+data:
+  dataset: tiny
+  tokenizer: bytes
+  validation: {start: 0, tokens: 512}
+  test: {start: 1000, tokens: 1024}
+train:
+  tokens: 2560  # 20 steps
+  batch_size: 8
+  microbatch_size: 8
+  learning_rate: 4e-3
+  checkpoint_interval: 10
+  device: cpu
+"""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def datasets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("datasets")
+    source = Source("topics", lambda: ([text] for text in topics.values()))
+    prepare([source], folder / "tiny", load_tokenizer("bytes"), validation_fraction=0.05)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch, datasets):
+    """Every test runs in a folder of its own, which has tiny.yaml and datasets/tiny."""
+    (tmp_path / "tiny.yaml").write_text(TINY)
+    (tmp_path / "datasets").mkdir()
+    (tmp_path / "datasets/tiny").symlink_to(datasets / "tiny")
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    processes.kill_leftovers()
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serve_hub(tmp_path / "hf-home") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer():
+    return load_tokenizer("gpt2")

@@ -1,0 +1,1 @@
+"""What the tests share: processes, a loopback Hub, and independent references."""

@@ -1,0 +1,101 @@
+"""Divergence is a result, and a spike is not divergence."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.processes import run_ranks
+from support.runs import metrics, report, saved_steps, snapshot, train, train_args, weights
+
+from gpt.records.metrics import StepMetrics
+from gpt.training.divergence import DivergenceWatch
+from gpt.training.optimizer import Optimizer
+from gpt.training.step import Trainer
+
+LEARNING = [10.9 - 0.07 * step for step in range(100)]
+
+
+def diverged_at(losses):
+    watch = DivergenceWatch(50_257, patience=30)
+    rest = dict.fromkeys(["tokens", "learning_rate", "tokens_per_second", "seconds"], 1)
+    for step, loss in enumerate(losses, 1):
+        watch.observe(StepMetrics(step=step, loss=loss, grad_norm=loss, **rest))
+        if watch.diverged_at:
+            return watch.diverged_at, step
+    return None
+
+
+@pytest.mark.parametrize("level", [math.nan, math.inf, 500, 10.8])
+def test_a_loss_that_stays_lost_is_divergence(level):
+    assert diverged_at(LEARNING + [level] * 100) == (101, 130)
+
+
+def test_a_model_that_never_learns_has_diverged_only_far_above_its_start():
+    assert diverged_at([10.9] * 300) is None
+    assert diverged_at([10.9] * 5 + [40] * 100) == (6, 35)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spikes_that_recover_end_nothing(seed):
+    rng, losses = random.Random(seed), list(LEARNING)
+    for _ in range(10):
+        losses += [rng.choice([math.nan, 12, 1e6])] * rng.randint(1, 25)
+        losses += [4] * rng.randint(40, 80)
+    assert diverged_at(losses) is None
+
+
+def test_no_norm_really_diverges_where_its_layernorm_twin_trains():
+    settings = {"model__n_layers": 8, "train__learning_rate": 0.05, "train__tokens": 128 * 100}
+    train("twin", **settings).ok()
+    assert report("twin")["test_loss"] < 3.2
+
+    result = train("run", model__norm_type="no_norm", **settings).ok(3)
+    facts = report("run")
+    assert (facts["status"], facts["test_loss"]) == ("diverged", None)
+    assert f"diverged at step {facts['diverged_at']}" in result.out
+    assert facts["steps"] < facts["diverged_at"] + 40
+    before = snapshot("run")
+    train("run", model__norm_type="no_norm", **settings).ok(3)
+    assert snapshot("run") == before
+
+
+def poison_the_weights_at_step_25():
+    step = Trainer.step
+
+    def poisoned(self, number, *rest):
+        if number == 25 and self.world.rank == 1:
+            self.model.final_norm.weight.data[0] = math.nan
+        return step(self, number, *rest)
+
+    Trainer.step = poisoned
+
+
+def test_nan_weights_stop_every_rank_and_the_last_good_checkpoint_stays():
+    command = train_args("run", train__tokens=128 * 200, train__keep_checkpoints=1)
+    run_ranks(2, *command, status=3, before=poison_the_weights_at_step_25)
+    assert (report("run")["diverged_at"], report("run")["skipped_steps"]) == (25, 30)
+    assert metrics("run", "loss")[24:] == [None] * 30
+    assert saved_steps("run") == [20]
+    saved = load_file("run/checkpoints/latest/model.safetensors")
+    assert all(tensor.isfinite().all() for tensor in saved.values())
+    assert Path("run/loss.png").exists()
+
+
+def test_an_fp16_overflow_is_a_skipped_step_and_the_scale_is_saved(monkeypatch):
+    train("run", "--stop-after", 4, train__precision="fp16").ok()
+    before, step = weights("run"), Optimizer.step
+
+    def overflowing(self, *args):
+        self.parameters["head.weight"].grad[0, 0] = torch.inf
+        return step(self, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Optimizer, "step", overflowing)
+        train("run", "--stop-after", 5, train__precision="fp16").ok()
+    assert weights("run") == before
+    train("run", train__precision="fp16").ok()
+    assert (report("run")["status"], report("run")["skipped_steps"]) == ("completed", 1)
+    assert load_file("run/checkpoints/latest/optimizer.safetensors")["scaler.scale"] == 2**15
