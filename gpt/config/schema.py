@@ -51,7 +51,7 @@ class ModelConfig(Section):
     tie_weights: bool = False
     """Use the token embeddings as the head. Best with `init: gpt2`."""
     norm_type: Name = "handrolled_layernorm"
-    """One of the [norms](model.md#norms)."""
+    """One of the [norms](norms.md)."""
     norm_eps: Positive = 1e-5
     """Added inside the norm's square root."""
     init: Name = "pytorch"
@@ -138,7 +138,7 @@ class TrainConfig(Section):
     compile: Annotated[Switch, FREE] = "auto"
     """Use `torch.compile`. `auto` does on CUDA, if a compiler is installed."""
     loss_chunk: Annotated[Whole | None, FREE] = None
-    """Rows of logits held at once; 0 is all. Left out: 512 on a CPU, all when compiled for CUDA."""
+    """Rows of logits held at once; 0 is all. Left out: 256 on a CPU, all when compiled for CUDA."""
     deterministic: Annotated[bool, FREE] = True
     """Use only kernels that give the same bytes every time."""
     collective_timeout: Annotated[Positive, Field(le=1e6), FREE] = 600

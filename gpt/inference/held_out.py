@@ -61,7 +61,7 @@ def loss_sums(
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             features = model.features(batch[:, :-1]).flatten(0, 1)
         targets = batch[:, 1:].flatten()
-        losses = token_losses(features, model.head_weight, targets, dtype, 512 if on_cpu else 2048)
+        losses = token_losses(features, model.head_weight, targets, dtype, 256 if on_cpu else 2048)
         means = losses.cpu().double().view(-1, length).mean(1)
         sums += torch.stack([torch.ones_like(means), means, means.square()]).sum(1)
     model.train(was_training)

@@ -27,7 +27,7 @@ def head_loss(
     vocabulary = len(head)
     features, head = features.to(dtype), _padded(head, dtype)
     if chunk:
-        return _chunked_loss(features, head, targets, scale, vocabulary, chunk)[0]
+        return _ChunkedLoss.apply(features, head, targets, scale, vocabulary, chunk)
     logits = (features @ head.T).float()
     padding = torch.arange(len(head), device=head.device) >= vocabulary
     logits = logits.masked_fill(padding, -torch.inf)
@@ -53,56 +53,60 @@ def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
 def _softmax_chunks(
     features: Tensor, head: Tensor, targets: Tensor, vocabulary: int, chunk: int
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Yield rows, their losses, and their softmax as a numerator and a denominator."""
-    buffer = features.new_empty(min(chunk, len(features)), len(head))
+    """Yield rows, their losses, and their softmax as a (V, rows) numerator and a denominator.
+
+    With the vocabulary first, a CPU makes the logits almost twice as fast.
+    """
+    buffer = features.new_empty(len(head) * min(chunk, len(features)))
     for start in range(0, len(features), chunk):
         rows = slice(start, start + chunk)
         part = features[rows]
-        logits = torch.mm(part, head.T, out=buffer[: len(part)]).float()
-        logits[:, vocabulary:].fill_(-torch.inf)
-        logits -= logits.amax(1, keepdim=True)
-        chosen = logits.gather(1, targets[rows, None])
-        total = logits.exp_().sum(1, keepdim=True)
-        yield rows, (total.log() - chosen).squeeze(1), logits, total
+        space = buffer[: len(head) * len(part)].view(len(head), -1)
+        logits = torch.mm(head, part.T, out=space).float()
+        logits[vocabulary:].fill_(-torch.inf)
+        logits -= logits.amax(0)
+        chosen = logits.gather(0, targets[None, rows])[0]
+        total = logits.exp_().sum(0)
+        yield rows, total.log() - chosen, logits, total
 
 
-# An operator of our own is one opaque node to torch.compile, which would otherwise unroll the loop.
-@torch.library.custom_op("gptlab::chunked_loss", mutates_args=())
-def _chunked_loss(
+def _loss_and_gradients(
     features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocabulary: int, chunk: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, and its gradients for the features and the head."""
     loss = scale.new_zeros(())
     d_features = features.new_empty(features.shape)
     d_head = head.new_zeros(head.shape, dtype=torch.float32)
     for rows, losses, exps, total in _softmax_chunks(features, head, targets, vocabulary, chunk):
         loss += losses.sum()
-        exps.scatter_add_(1, targets[rows, None], -total)
+        exps.scatter_add_(0, targets[None, rows], -total[None])
         d_logits = exps.mul_(scale / total).to(head.dtype)
-        torch.mm(d_logits, head, out=d_features[rows])
+        torch.mm(d_logits.T, head, out=d_features[rows])
         if head.dtype == d_head.dtype:
-            d_head.addmm_(d_logits.T, features[rows])
+            d_head.addmm_(d_logits, features[rows])
         else:
-            d_head += d_logits.T @ features[rows]
+            d_head += d_logits @ features[rows]
     return scale * loss, d_features, d_head.to(head.dtype)
 
 
-@_chunked_loss.register_fake
-def _shapes(
-    features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocabulary: int, chunk: int
-) -> tuple[Tensor, Tensor, Tensor]:
+# An operator of our own is one opaque node to torch.compile, which would otherwise unroll the loop.
+_operator = torch.library.custom_op("gptlab::chunked_loss", _loss_and_gradients, mutates_args=())
+
+
+@_operator.register_fake
+def _shapes(features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, *_: Any) -> Any:
     return scale.new_empty(()), features.new_empty(features.shape), head.new_empty(head.shape)
 
 
-def _keep_gradients(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*output[1:])
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        compute = _operator if torch.compiler.is_compiling() else _loss_and_gradients
+        loss, d_features, d_head = compute(*inputs)
+        ctx.save_for_backward(d_features, d_head)
+        return loss
 
-
-def _backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    d_features, d_head = ctx.saved_tensors
-    return d_features * d_loss, d_head * d_loss, None, None, None, None
-
-
-_chunked_loss.register_autograd(_backward, setup_context=_keep_gradients)
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        d_features, d_head = ctx.saved_tensors
+        d_head = d_head * d_loss if torch.compiler.is_compiling() else d_head.mul_(d_loss)
+        return d_features * d_loss, d_head, None, None, None, None

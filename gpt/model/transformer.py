@@ -18,6 +18,11 @@ def make_norm(config: ModelConfig) -> nn.Module:
     return NORMS[config.norm_type](config.emb_dim, config.norm_eps)
 
 
+def make_embedding(rows: int, width: int) -> nn.Embedding:
+    """Blank, as `build_model` fills it. Drawing on the meta device would load torch's compiler."""
+    return nn.Embedding.from_pretrained(torch.zeros(rows, width), freeze=False)
+
+
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
@@ -37,8 +42,8 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         width, vocabulary = config.emb_dim, config.vocab_size
-        self.token_embedding = nn.Embedding(vocabulary, width)
-        self.position_embedding = nn.Embedding(config.context_length, width)
+        self.token_embedding = make_embedding(vocabulary, width)
+        self.position_embedding = make_embedding(config.context_length, width)
         self.dropout = nn.Dropout(config.drop_rate)
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.final_norm = make_norm(config)

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import resource
 import shutil
 import sysconfig
 from dataclasses import dataclass
@@ -65,11 +66,23 @@ class Device:
         if self.target.type != "cpu":
             torch.accelerator.synchronize()
 
+    def peak_memory(self) -> int:
+        """Bytes of tensors on a CUDA GPU; elsewhere, of the whole process."""
+        if self.is_cuda:
+            return torch.cuda.max_memory_allocated(self.target)
+        if platform.system() == "Darwin":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # On Linux, getrusage would count the peak of the process that started this one.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
 
 def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
     """Resolve the config's `auto`s, and set torch up for the device."""
     # cuBLAS reads this once, and needs it to repeat its results.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        # Large tensors on the host then cost 512 times fewer page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     target = _target(config.device, local_rank, ranks)
     notes = []
     if target.type == "cuda":
@@ -77,8 +90,6 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
         torch.set_float32_matmul_precision("high")  # TF32
     elif config.device == "auto" and Path("/dev/nvidiactl").exists():
         notes.append(f"Using the CPU, though this machine has an NVIDIA driver: {why_no_cuda()}")
-    torch.use_deterministic_algorithms(config.deterministic and target.type != "mps")
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     compiled = config.compile is True or (config.compile == "auto" and target.type == "cuda")
     if compiled and (obstacle := compile_obstacle(target)):
@@ -87,9 +98,15 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
         notes.append(f"Running eagerly, which is slower: {obstacle}.")
         compiled = False
 
+    deterministic = config.deterministic and target.type != "mps"
+    torch.set_deterministic_debug_mode("error" if deterministic else "default")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if compiled:  # the same switch again, by the call that also loads and tells the compiler
+        torch.use_deterministic_algorithms(deterministic)
+
     chunk = config.loss_chunk
     if chunk is None:
-        chunk = 512 if target.type == "cpu" else 0 if compiled else 2048
+        chunk = 256 if target.type == "cpu" else 0 if compiled else 2048
     precision = _precision(config.precision, target)
     return Device(target, _name(target), precision, compiled, chunk, "\n".join(notes))
 

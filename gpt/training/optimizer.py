@@ -1,7 +1,11 @@
 """From gradients to new weights, with no decision taken on the host."""
 
+from collections.abc import Iterable
+from typing import Any, cast
+
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from gpt.config import TrainConfig
 from gpt.model.transformer import GPT
@@ -29,56 +33,82 @@ class LossScaler:
             self.quiet.copy_(quiet * ~grow)
 
 
+class AdamW:
+    """Fused AdamW for parameters that share a rate and a decay.
+
+    The state is made now and not at the first step, so that resuming is only a copy into place.
+    """
+
+    def __init__(self, parameters: dict[str, Tensor], config: TrainConfig, device: Device) -> None:
+        self.parameters, self.config, self.device = parameters, config, device
+        self.state = {
+            "exp_avg": [torch.zeros_like(tensor) for tensor in parameters.values()],
+            "exp_avg_sq": [torch.zeros_like(tensor) for tensor in parameters.values()],
+            "step": [tensor.new_zeros(()) for tensor in parameters.values()],
+        }
+
+    def step(self, lr_factor: float, divisor: Tensor, overflowed: Tensor) -> None:
+        weights = list(self.parameters.values())
+        gradients = gradients_of(weights)
+        guards: dict[str, Any] = {"grad_scale": divisor, "found_inf": overflowed.float()}
+        if not self.device.optimizer_guards_itself:
+            if overflowed:
+                return
+            gradients, guards = [gradient / divisor for gradient in gradients], {}
+        adamw(
+            weights,
+            gradients,
+            self.state["exp_avg"],
+            self.state["exp_avg_sq"],
+            [],
+            self.state["step"],
+            lr=self.config.learning_rate * lr_factor,
+            beta1=self.config.adam_beta1,
+            beta2=self.config.adam_beta2,
+            weight_decay=self.config.weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+            fused=True,
+            **guards,
+        )
+
+
+def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [cast(Tensor, tensor.grad) for tensor in weights]
+
+
 class Optimizer:
-    """Unscale, clip and apply AdamW in one fused pass, or skip a gradient that is not finite."""
+    """Unscale, clip and update in one pass, or skip a gradient that is not finite."""
 
     def __init__(self, model: GPT, config: TrainConfig, device: Device) -> None:
         self.config = config
-        self.device = device
-        self.parameters = dict(model.named_parameters())
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.scaler = LossScaler(device)
-        self.adamw = torch.optim.AdamW(
-            self.parameters.values(),
-            betas=(config.adam_beta1, config.adam_beta2),
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
-        # Made now and not at the first step, so that resuming is only a copy into place.
-        for tensor in self.parameters.values():
-            self.adamw.state[tensor] = {
-                "step": tensor.new_zeros(()),
-                "exp_avg": torch.zeros_like(tensor),
-                "exp_avg_sq": torch.zeros_like(tensor),
-            }
+        self.groups = [AdamW(self.parameters, config, device)]
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by the names that they have in a checkpoint."""
         moments = {
-            f"{name}.{key}": value
-            for name, tensor in self.parameters.items()
-            for key, value in self.adamw.state[tensor].items()
+            f"{name}.{key}": tensor
+            for group in self.groups
+            for key, tensors in group.state.items()
+            for name, tensor in zip(group.parameters, tensors)
         }
         return moments | {"scaler.scale": self.scaler.scale, "scaler.quiet": self.scaler.quiet}
 
     @torch.no_grad()
     def step(self, lr_factor: float) -> Tensor:
         """Use up the gradients, and return their norm before clipping."""
-        gradients = [tensor.grad for tensor in self.parameters.values() if tensor.grad is not None]
         divisor = self.scaler.current()
-        norm = torch.nn.utils.get_total_norm(gradients) / divisor
+        norm = torch.nn.utils.get_total_norm(gradients_of(self.parameters.values())) / divisor
         if self.config.clipping_max_norm is not None:
             divisor *= ((norm + 1e-6) / self.config.clipping_max_norm).clamp(min=1)
         overflowed = ~norm.isfinite()
 
-        for group in self.adamw.param_groups:
-            group["lr"] = self.config.learning_rate * lr_factor
-        if self.device.optimizer_guards_itself:
-            # The two attributes through which GradScaler talks to a fused optimizer.
-            vars(self.adamw).update(grad_scale=divisor, found_inf=overflowed.float())
-            self.adamw.step()
-        elif not overflowed:
-            torch._foreach_div_(gradients, divisor)
-            self.adamw.step()
+        for group in self.groups:
+            group.step(lr_factor, divisor, overflowed)
         self.scaler.update(overflowed)
-        self.adamw.zero_grad()
+        for tensor in self.parameters.values():
+            tensor.grad = None
         return norm
