@@ -1,5 +1,6 @@
 """Messages and progress for the person at the terminal. Results go to stdout; these do not."""
 
+import os
 import re
 import sys
 import time
@@ -16,6 +17,18 @@ def say(message: str) -> None:
     # A closed terminal or pipe must not cost a run its last checkpoint.
     with suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def library_output_to_stderr() -> Iterator[None]:
+    """gloo and NCCL greet us on stdout, which --json keeps for itself."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def printable(text: str) -> str:

@@ -15,9 +15,9 @@ class RankLostError(UserError):
 
     exit_status = 1
 
-    def __init__(self, detail: str) -> None:
-        super().__init__(
-            f"Lost contact with another rank ({detail[:200]}). Run the same command again to "
+    def __str__(self) -> str:
+        return (
+            f"Lost contact with another rank ({self.args[0]:.200}). Run the same command again to "
             "continue from the last checkpoint."
         )
 

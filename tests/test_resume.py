@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ from support.runs import (
 
 from gpt import files
 from gpt.inference.loading import load_model
+from gpt.training import resume
 
 DROPOUT = {"model__drop_rate": 0.1, "train__microbatch_size": 2}
 
@@ -175,3 +177,20 @@ def test_room_is_checked_before_the_first_step(monkeypatch):
     monkeypatch.setattr(files, "free_space", lambda path: 100_000)
     train("run").refused("disk of run", "0.1 MiB free")
     assert not Path("run/metrics.jsonl").exists()
+
+
+def test_resuming_holds_one_saved_tensor_at_a_time(monkeypatch):
+    """That is all the memory that a resumed run needs beyond a fresh one's."""
+    train("run", "--stop-after", 5).ok()
+    read, held, counts = resume.read_tensors, weakref.WeakValueDictionary(), []
+
+    def watched(path):
+        for name, tensor in read(path):
+            counts.append(len(held))
+            held[name] = tensor
+            yield name, tensor
+
+    monkeypatch.setattr(resume, "read_tensors", watched)
+    train("run").ok()
+    assert max(counts) == 1
+    assert not held

@@ -9,6 +9,7 @@ import click
 
 import gpt
 from gpt import files
+from gpt.cli.bench import bench
 from gpt.cli.configs import configs
 from gpt.cli.gpus import gpus
 from gpt.cli.prepare import prepare
@@ -18,7 +19,7 @@ from gpt.errors import UserError
 
 
 @click.group(
-    commands=[train, prepare, configs, gpus],
+    commands=[train, prepare, bench, configs, gpus],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(gpt.__version__)

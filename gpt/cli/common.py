@@ -20,6 +20,8 @@ set_option = click.option(
     help="Override a setting, as in train.seed=1. Repeatable.",
 )
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
+
 
 class Number(click.FloatRange):
     """A FloatRange that also refuses NaN, which passes every comparison with a bound."""

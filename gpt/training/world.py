@@ -16,7 +16,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from gpt.config import TrainConfig
-from gpt.console import say
+from gpt.console import library_output_to_stderr, say
 from gpt.errors import RankLostError, UserError, first_line
 from gpt.training.device import Device, open_device
 
@@ -96,14 +96,15 @@ def join_world(config: TrainConfig) -> Iterator[World]:
     try:
         store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
         launch = _name_launch(store, rank, size)
-        dist.init_process_group(
-            "nccl" if device.is_cuda else "gloo",
-            store=dist.PrefixStore(launch, store),
-            rank=rank,
-            world_size=size,
-            timeout=timedelta(seconds=config.collective_timeout),
-            device_id=device.target if device.is_cuda else None,
-        )
+        with library_output_to_stderr():
+            dist.init_process_group(
+                "nccl" if device.is_cuda else "gloo",
+                store=dist.PrefixStore(launch, store),
+                rank=rank,
+                world_size=size,
+                timeout=timedelta(seconds=config.collective_timeout),
+                device_id=device.target if device.is_cuda else None,
+            )
         world = World(device, rank, size, local_rank, launch)
         yield world
         # torchrun kills the other ranks as soon as one leaves with a failure, or with "diverged".

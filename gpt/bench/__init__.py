@@ -1,0 +1,1 @@
+"""Time the training step. `compare.run_bench` is the way in."""

@@ -1,0 +1,96 @@
+"""gptlab bench"""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from gpt import console
+from gpt.cli.common import Number, Whole, echo, echo_table, json_option, set_option
+from gpt.errors import UserError
+
+if TYPE_CHECKING:
+    from gpt.bench.compare import Bench, Row
+
+
+@click.command()
+@click.argument("name", metavar="CONFIG")
+@set_option
+@click.option("--vs", type=click.Choice(["transformers"]), help="Also time its GPT-2, at its best.")
+@click.option(
+    "--sweep",
+    "sweeps",
+    metavar="KEY[=A,B]",
+    multiple=True,
+    help="Time each value of a setting. Repeat it for a grid. train.microbatch_size, train.compile "
+    "and choices such as model.norm_type need no list.",
+)
+@click.option("--rounds", type=Whole(1), default=2, show_default=True, help="Turns for each row.")
+@click.option("--seconds", type=Number(0), default=8, show_default=True, help="Timed in a turn.")
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a profiler trace of one step of the first row, for Perfetto.",
+)
+@json_option
+def bench(
+    name: str,
+    overrides: tuple[str, ...],
+    vs: str | None,
+    sweeps: tuple[str, ...],
+    rounds: int,
+    seconds: float,
+    trace: Path | None,
+    as_json: bool,
+) -> None:
+    """Time the real training step on random tokens, alone or under torchrun."""
+    from gpt.config import load_config
+
+    load_config(name, overrides)  # before torch, so that a typo is answered at once
+    if trace and not trace.parent.is_dir():
+        raise UserError(f"--trace: {trace.parent} is not a folder. Make it first.")
+
+    from gpt.bench.compare import run_bench
+
+    result = run_bench(
+        name, overrides, sweeps, with_peer=bool(vs), rounds=rounds, seconds=seconds, trace=trace
+    )
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        echo(result.model_dump_json(indent=2))
+    else:
+        _print(result)
+
+
+def _print(result: "Bench") -> None:
+    rates = (f"{rate / 1e9:,.0f} GFLOP/s in {kind}" for kind, rate in result.matmul_flops.items())
+    echo(f"{result.ranks} × {result.device}; matrix products reach {', '.join(rates)}\n")
+    measured = [row for row in result.rows if not row.error]
+    cells = [_cells(row) for row in measured]
+    columns = [title for title in cells[0] if any(row[title] for row in cells)]
+    echo_table([columns, *([row[title] for title in columns] for row in cells)])
+    for row in result.rows:
+        if row.error:
+            echo(f"{' '.join([row.name, *row.settings])}: {row.error}")
+    ours = [row for row in measured if row.name == "gptlab"]
+    if ours and ours[0].settings:
+        echo(f"\nFastest: {' '.join(max(ours, key=lambda r: r.tokens_per_second or 0).settings)}")
+
+
+def _cells(row: "Row") -> dict[str, str]:
+    def shown(value: float | None, form: str) -> str:
+        return form.format(value) if value else ""
+
+    return {
+        "": " ".join([row.name, "compiled" if row.compiled else "eager", *row.settings]),
+        "Tokens/s": shown(row.tokens_per_second, "{:,.0f}"),
+        "Quartiles": "–".join(f"{rate:,.0f}" for rate in row.spread or ()),
+        "Peak memory": console.size(row.peak_memory_bytes or 0),
+        "Compiling": shown(row.compile_seconds, "{:.0f} s"),
+        "MFU": shown(row.mfu, "{:.1%}"),
+        "Of matrix rate": shown(row.matmul_share, "{:.0%}"),
+        "Speed vs peer": shown(row.speed_vs_peer, "{:.2f}×"),
+        "Memory vs peer": shown(row.memory_vs_peer, "{:.2f}×"),
+    }
