@@ -46,10 +46,10 @@ def size(count: float) -> str:
 
 
 @contextmanager
-def progress(total: float | None) -> Iterator[Progress]:
+def progress(total: float | None, *, silent: bool = False) -> Iterator[Progress]:
     """Show a bar on a terminal, and a plain line every few seconds anywhere else."""
-    if not sys.stderr.isatty():
-        yield _occasional_lines()
+    if silent or not sys.stderr.isatty():
+        yield (lambda done, line: None) if silent else _occasional_lines()
         return
 
     from rich import progress as rich

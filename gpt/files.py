@@ -23,15 +23,19 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def new_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """Yield a hidden folder that becomes `path` once the block has filled it."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial, old = (path.with_name(f".{path.name}.{end}") for end in ("partial", "replaced"))
     with writing(path):
         remove(partial)
         partial.mkdir(parents=True)
         try:
             yield partial
+            if replace and path.exists():  # it is deleted only once its successor is in place
+                remove(old)
+                path.rename(old)
             publish(partial, path)
+            remove(old)
         finally:
             remove(partial)
 

@@ -12,6 +12,7 @@ from gpt import files
 from gpt.cli.bench import bench
 from gpt.cli.configs import configs
 from gpt.cli.gpus import gpus
+from gpt.cli.models import evaluate, export, sample, upload
 from gpt.cli.prepare import prepare
 from gpt.cli.train import train
 from gpt.console import say
@@ -19,7 +20,7 @@ from gpt.errors import UserError
 
 
 @click.group(
-    commands=[train, prepare, bench, configs, gpus],
+    commands=[train, prepare, evaluate, sample, export, upload, bench, configs, gpus],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(gpt.__version__)

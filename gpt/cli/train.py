@@ -69,8 +69,9 @@ def train(
 
 def _print_plan(config: "Config") -> None:
     from gpt.training.plan import Plan, share_batch
+    from gpt.training.start import inherit
 
-    plan = Plan.of(config)
+    plan = Plan.of(config := inherit(config))
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     count, size = share_batch(config.train, ranks)
     if os.environ.get("RANK", "0") == "0":

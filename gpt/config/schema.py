@@ -103,6 +103,8 @@ class DataConfig(Section):
 class TrainConfig(Section):
     seed: Whole = 42
     """Decides the initial weights, the data order and dropout."""
+    init_from: str | None = None
+    """Start from the weights of this [model](models.md#continued-pretraining)."""
     tokens: Budget = "chinchilla"
     """Tokens to train on, rounded up to whole steps. `chinchilla` is 20 per parameter."""
     batch_size: Annotated[Count, Field(le=2**20)] = 96
@@ -145,10 +147,18 @@ class TrainConfig(Section):
     """Seconds that a rank waits for another that has stopped answering."""
 
 
+class WandbConfig(Section):
+    project: Annotated[str | None, FREE] = None
+    """Log to this [Weights & Biases](models.md#weights--biases) project. Left out, wandb is off."""
+    entity: Annotated[str | None, FREE] = None
+    """The project's team. Left out, the account's default."""
+
+
 class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
+    wandb: WandbConfig = WandbConfig()
 
     @model_validator(mode="after")
     def _vocabulary_follows_tokenizer(self) -> Self:

@@ -1,7 +1,6 @@
 """A run's dataset: fetch it if need be, open it, and refuse it if it cannot serve the config."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from gpt.data.builtin import BUILTIN_DATASETS, prepare_builtin
 from gpt.data.prepare import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import TokenFile
 from gpt.errors import UserError, first_line
+from gpt.hub_ids import HUB_ID
 
 DEFAULT_VALIDATION_TOKENS = 1_000_000
 DEFAULT_TEST_TOKENS = 19_660_800
@@ -113,7 +113,7 @@ def fetch(name: str, datasets: Path) -> Path:
 
     if is_there():
         return folder
-    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+    is_hub_id = HUB_ID.fullmatch(name)
     if name not in BUILTIN_DATASETS and not is_hub_id:
         raise UserError(
             f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "

@@ -42,7 +42,7 @@ def prepare(
         if validation_fraction is None:
             validation_fraction = default_fraction(state.tokens)
 
-        with files.new_folder(out) as folder:
+        with files.new_folder(out, replace=True) as folder:
             with (
                 token_writer(folder / TRAIN_FILE) as train,
                 token_writer(folder / VALIDATION_FILE) as validation,
@@ -62,10 +62,7 @@ def prepare(
                 "sources": [source.name for source in sources],
             }
             (folder / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
-            _check_replaceable(out, overwrite)
-            if out.exists():  # it goes with the spool, once its successor is in place
-                files.remove(spool / "replaced")
-                out.rename(spool / "replaced")
+            _check_replaceable(out, overwrite)  # again, as hours may have passed
         files.remove(spool)
     return record
 

@@ -19,6 +19,7 @@ from gpt.data.documents import (
     read_documents,
 )
 from gpt.errors import UserError, first_line
+from gpt.hub_ids import is_hub_id
 
 # Passed over, with a message, when they turn up inside a folder.
 NOT_TEXT = re.compile(
@@ -44,15 +45,11 @@ def find_sources(
         if matches:
             for path in _files(sorted(map(Path, matches)), out.resolve()):
                 sources.setdefault(path.resolve(), _file_source(path, options))
-        elif _is_hub_id(name):
+        elif is_hub_id(name):
             sources |= {shard.name: shard for shard in _hub_shards(name, options, hub)}
         else:
             raise UserError(f"{name} matches no file or folder, and is not a Hub id (user/name).")
     return list(sources.values())
-
-
-def _is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir()
 
 
 def _files(paths: list[Path], out: Path) -> list[Path]:

@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,13 +95,18 @@ def byte_spellings() -> list[str]:
     return [chr(b) if chr(b).isprintable() and b != 32 else next(spare) for b in range(256)]
 
 
-def _read_symbols(path: Path) -> list[bytes]:
-    latin1 = {ord(spelling): byte for byte, spelling in enumerate(byte_spellings())}
-    try:
-        ids = json.loads(path.read_bytes())
+def gpt2_words(ids: Any) -> list[str] | None:
+    """The words of a vocab.json in the order of their ids, if they are GPT-2's."""
+    with suppress(ValueError, TypeError, AttributeError):
         words = sorted(set(ids) - {END_OF_TEXT}, key=ids.get)
         if hashlib.sha256(" ".join(words).encode()).hexdigest() == GPT2_DIGEST:
+            return words
+    return None
+
+
+def _read_symbols(path: Path) -> list[bytes]:
+    latin1 = {ord(spelling): byte for byte, spelling in enumerate(byte_spellings())}
+    with suppress(ValueError):
+        if words := gpt2_words(json.loads(path.read_bytes())):
             return [word.translate(latin1).encode("latin-1") for word in words]
-    except (ValueError, TypeError, AttributeError):
-        pass
     raise UserError(f"{path} is not GPT-2's vocabulary. Replace it with that of {GPT2_REPO}.")

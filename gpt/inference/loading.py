@@ -3,19 +3,79 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpt.errors import UserError, first_line
+from gpt.hub_ids import is_hub_id
+from gpt.inference.foreign import CONFIG_FILES, PICKLED_FILES, TOKENIZER_FILES, read_foreign
 from gpt.model.transformer import GPT
 from gpt.model.weights import assemble, read_header, read_tensors
-from gpt.records.checkpoint import WEIGHTS_FILE
+from gpt.records.checkpoint import MANIFEST_FILE, WEIGHTS_FILE, Manifest, damage, read_manifest
+from gpt.records.report import RunReport
+from gpt.records.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     model: GPT
     tokenizer: str
+    folder: Path
+    manifest: Manifest | None = None
+    """Only for a checkpoint of ours."""
+
+    def report(self) -> RunReport | None:
+        """The report of the run, if these are the weights that it is about."""
+        if self.manifest and self.folder.resolve().parent.name == "checkpoints":
+            report = RunFolder(self.folder.resolve().parents[1]).report()
+            if report and report.steps == self.manifest.step:
+                return report
+        return None
 
 
 def load_model(name: str | Path) -> LoadedModel:
-    path = Path(name) / WEIGHTS_FILE
-    header = read_header(path)
-    assert header
-    return LoadedModel(assemble(header[0], dict(read_tensors(path)), path), header[1])
+    """A run folder, a checkpoint folder, an export, a GPT-2 or book-layout folder, or a Hub id."""
+    folder = _locate(str(name))
+    manifest = None
+    if (folder / MANIFEST_FILE).exists():
+        if problem := damage(folder, (WEIGHTS_FILE,)):
+            raise UserError(f"{folder} is damaged: {problem}. Name an earlier checkpoint's folder.")
+        manifest = read_manifest(folder)
+
+    path = folder / WEIGHTS_FILE
+    if path.is_file() and (header := read_header(path)):
+        (config, tokenizer), weights = header, dict(read_tensors(path))
+    else:
+        config, tokenizer, weights = read_foreign(folder, name)
+    return LoadedModel(assemble(config, weights, name), tokenizer, folder, manifest)
+
+
+def _locate(name: str) -> Path:
+    path = Path(name)
+    if path.is_file():
+        if path.name not in (WEIGHTS_FILE, *PICKLED_FILES):
+            raise UserError(f"{name} is a file. Name the folder that holds the model.")
+        return path.parent
+    if path.is_dir():
+        run = RunFolder(path)
+        if run.metrics_file.exists() and run.config_file.exists() and not run.checkpoints():
+            raise UserError(f"The run in {name} has no checkpoint. Train it further first.")
+        return next(iter(run.checkpoints()), path)
+    if path.name in ("latest", "best") and path.parent.name == "checkpoints":
+        raise UserError(f"The link {name} is missing. Name a step's folder beside it.")
+    if not is_hub_id(name):
+        raise UserError(f"{name} is neither a folder nor a Hub id such as openai-community/gpt2.")
+    return _download(name)
+
+
+def _download(repo: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(*patterns: str) -> Path:
+        return Path(snapshot_download(repo, allow_patterns=list(patterns)))
+
+    try:
+        folder = fetch(*CONFIG_FILES, *TOKENIZER_FILES, WEIGHTS_FILE, "model-*-of-*.safetensors")
+        return folder if any(folder.glob("model*.safetensors")) else fetch(*PICKLED_FILES)
+    except Exception as error:  # the client passes on whatever its HTTP library raises
+        raise UserError(
+            f"{repo} is not a folder, and fetching it from the Hub failed ({first_line(error)}). "
+            "Check the name, the network and, for a private model, `hf auth login`."
+        ) from error

@@ -27,6 +27,12 @@ STYLE: Any = {
     "legend.frameon": False,
     "text.parse_math": False,  # a $ in a run's name is a dollar sign
 }
+# Each one's title and unit.
+METRICS = {
+    "loss": ("Loss", "nats per token"),
+    "grad_norm": ("Gradient norm", "before clipping"),
+    "learning_rate": ("Learning rate", ""),
+}
 
 
 @contextmanager
@@ -63,23 +69,26 @@ def widen_if_needed(axes: Axes, values: Sequence[float] | NDArray[Any]) -> None:
 
 def draw_run(folder: Path, history: list[StepMetrics], diverged_at: int | None) -> dict[str, str]:
     """Draw a run's charts, and return their titles by file name."""
-    titles = {"loss": "Loss", "grad_norm": "Gradient norm", "learning_rate": "Learning rate"}
-    units = {"loss": "nats per token", "grad_norm": "before clipping", "learning_rate": ""}
-    steps = [metrics.step for metrics in history]
-    for key, title in titles.items():
-        with chart(folder / f"{key}.png", title, "step", units[key]) as axes:
-            values = [getattr(metrics, key) for metrics in history]
-            marker = "." if len(steps) < 30 else ""
-            axes.plot(steps, values, marker=marker, lw=0.9, gid="training" * (key == "loss"))
-            if key == "loss":
-                measured = [(m.step, m.val_loss) for m in history if m.val_loss is not None]
-                if measured:
-                    axes.plot(*zip(*measured), "o-", ms=4, gid="validation")
-            if key != "learning_rate":
-                widen_if_needed(axes, values)
-            if skipped := [metrics.step for metrics in history if metrics.skipped]:
-                top, edge = [1] * len(skipped), axes.get_xaxis_transform()
-                axes.plot(skipped, top, "|", c="0.3", transform=edge, gid="skipped step")
-            if diverged_at:
-                axes.axvline(diverged_at, c="C3", ls="--", gid=f"diverged at step {diverged_at:,}")
-    return {f"{key}.png": title for key, title in titles.items()}
+    for key in METRICS:
+        draw_metric(folder / f"{key}.png", key, history, diverged_at)
+    return {f"{key}.png": title for key, (title, _) in METRICS.items()}
+
+
+def draw_metric(
+    path: Path, key: str, history: list[StepMetrics], diverged_at: int | None = None
+) -> None:
+    title, unit = METRICS[key]
+    with chart(path, title, "step", unit) as axes:
+        steps, values = [m.step for m in history], [getattr(m, key) for m in history]
+        marker = "." if len(steps) < 30 else ""
+        axes.plot(steps, values, marker=marker, lw=0.9, gid="training" * (key == "loss"))
+        measured = [(m.step, m.val_loss) for m in history if m.val_loss is not None]
+        if key == "loss" and measured:
+            axes.plot(*zip(*measured), "o-", ms=4, gid="validation")
+        if key != "learning_rate":
+            widen_if_needed(axes, values)
+        if skipped := [metrics.step for metrics in history if metrics.skipped]:
+            top, edge = [1] * len(skipped), axes.get_xaxis_transform()
+            axes.plot(skipped, top, "|", c="0.3", transform=edge, gid="skipped step")
+        if diverged_at:
+            axes.axvline(diverged_at, c="C3", ls="--", gid=f"diverged at step {diverged_at:,}")

@@ -68,6 +68,11 @@ def newest_whole(run: RunFolder) -> Manifest | None:
     return None
 
 
+def newest_manifest(run: RunFolder) -> Manifest | None:
+    """A look that checks and changes nothing."""
+    return next((manifest for _, manifest in _manifests(run)), None)
+
+
 def update_links(run: RunFolder) -> None:
     for name, target in (("latest", next(iter(run.checkpoints()), None)), ("best", best(run))):
         link, fresh = run.checkpoints_folder / name, run.checkpoints_folder / f".{name}"

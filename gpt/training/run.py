@@ -11,7 +11,8 @@ from gpt.config import Config
 from gpt.data.dataset import TokenData, open_dataset
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
-from gpt.model.build import build_model, flops_per_token
+from gpt.model.build import flops_per_token
+from gpt.model.transformer import GPT
 from gpt.records.report import Experiment, RunReport, Status
 from gpt.records.run_folder import RunFolder
 from gpt.training.divergence import DivergenceWatch
@@ -20,6 +21,7 @@ from gpt.training.loop import Run, held_out_loss, run_steps, save_checkpoint
 from gpt.training.plan import Plan, share_batch
 from gpt.training.resume import find_resume_point, finished_report, restore
 from gpt.training.signals import stop_requests
+from gpt.training.start import inherit_in_run, initial_model
 from gpt.training.step import Trainer, explain_failures
 from gpt.training.tracking import track
 from gpt.training.world import World
@@ -28,6 +30,7 @@ from gpt.training.world import World
 def train(
     config: Config, datasets: Path, folder: RunFolder, world: World, stop_after: int | None = None
 ) -> RunReport:
+    config = inherit_in_run(config, folder, world)
     plan = Plan.of(config)
     share_batch(config.train, world.size)
     data = world.agree(lambda: open_dataset(config, datasets, plan.tokens))
@@ -44,7 +47,8 @@ def train(
         world.agree(lambda: keeper.check_room(plan, point.manifest.step if point else 0, last_step))
         world.say(_introduction(config, plan, world))
 
-        trainer = Trainer(build_model(config.model, config.train.seed), config, world)
+        model = GPT(config.model) if point else world.agree(lambda: initial_model(config))
+        trainer = Trainer(model, config, world)
         history = restore(trainer, point, folder) if point else []
         watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
         for metrics in history:
@@ -55,7 +59,7 @@ def train(
             trainer.warm_up()
 
         run_id = point.manifest.run_id if point else world.launch
-        with stop_requests() as stop, track(config, plan, world) as tracker:
+        with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
             keeper.begin(config, history)
             run = Run(run_id, config, plan, data, trainer, keeper, tracker, watch, stop, history)
             return _finish(run, last_step, folder.path.resolve().name)

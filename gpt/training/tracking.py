@@ -1,14 +1,17 @@
 """Show a run's progress. Ranks other than 0 get a Tracker that does nothing."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 from gpt import console
 from gpt.config import Config
 from gpt.model.build import flops_per_token
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
+from gpt.records.run_folder import RunFolder
 from gpt.training.plan import Plan
+from gpt.training.wandb_tracker import WandbTracker
 from gpt.training.world import World
 
 
@@ -20,12 +23,17 @@ class Tracker:
     def finish(self, report: RunReport) -> None: ...
 
 
-class ConsoleTracker(Tracker):
-    def __init__(self, config: Config, plan: Plan, world: World, show: console.Progress) -> None:
-        self.plan, self.world, self.show = plan, world, show
-        self.flops_per_token = flops_per_token(config.model)
+@dataclass
+class LeadTracker(Tracker):
+    plan: Plan
+    flops_per_token: int
+    world: World
+    show: console.Progress
+    wandb: WandbTracker | None
 
     def log(self, steps: list[StepMetrics]) -> None:
+        if self.wandb:
+            self.wandb.log(steps)
         last = steps[-1]
         left = (self.plan.steps - last.step) * last.seconds / last.step
         mfu = self.world.device.mfu(last.tokens_per_second * self.flops_per_token / self.world.size)
@@ -44,11 +52,21 @@ class ConsoleTracker(Tracker):
         if done:
             self.show(step, f"step {step:,}/{self.plan.steps:,}  measuring {what} loss: {done:.0%}")
 
+    def finish(self, report: RunReport) -> None:
+        if self.wandb:
+            self.wandb.finish(report)
+
 
 @contextmanager
-def track(config: Config, plan: Plan, world: World) -> Iterator[Tracker]:
+def track(
+    config: Config, world: World, folder: RunFolder, run_id: str, history: list[StepMetrics]
+) -> Iterator[Tracker]:
     if world.rank > 0:
         yield Tracker()
         return
-    with console.progress(plan.steps) as show:
-        yield ConsoleTracker(config, plan, world, show)
+    plan, wandb = Plan.of(config), None
+    with ExitStack() as stack:
+        if config.wandb.project:
+            wandb = stack.enter_context(closing(WandbTracker(config, folder.path, run_id, history)))
+        show = stack.enter_context(console.progress(plan.steps))
+        yield LeadTracker(plan, flops_per_token(config.model), world, show, wandb)

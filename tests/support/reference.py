@@ -1,8 +1,13 @@
 """Small models, and transformers' GPT-2 as their independent reference."""
 
+from pathlib import Path
+
 import torch
 
 from gpt.config import ModelConfig
+from gpt.hub.export import export
+from gpt.inference.loading import LoadedModel, load_model
+from gpt.inference.sampling import Sampling, generate
 from gpt.model.build import build_model
 
 
@@ -62,3 +67,27 @@ def as_transformers(model):
             else:
                 conv.bias.copy_(linear.bias)
     return peer
+
+
+@torch.no_grad()
+def assert_exports_exactly(model):
+    """In transformers and back in gptlab, with padding and a cache. Returns its model_type."""
+    from transformers import AutoModelForCausalLM
+
+    remote_code = export(LoadedModel(model, "bytes", Path()), Path("out"), "out", overwrite=True)
+    theirs = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=remote_code)
+    ids = random_ids(2, 16, below=256)
+    torch.testing.assert_close(theirs(ids).logits, model(ids), atol=1e-4, rtol=1e-5)
+    loss = torch.nn.functional.cross_entropy(model(ids)[:, :-1].mT, ids[:, 1:])
+    torch.testing.assert_close(theirs(ids, labels=ids).loss, loss)
+
+    mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
+    made = theirs.generate(ids[:, :5], attention_mask=mask, max_new_tokens=8, do_sample=False)
+    for row, prompt in zip(made[:, 5:].tolist(), (ids[0, :5], ids[1, 2:5])):
+        ours = list(generate(model, prompt.tolist(), 256, Sampling(8, temperature=0)))
+        assert [token for token in row if token != 256] == ours
+
+    back = load_model("out").model
+    assert back.config == model.config
+    assert torch.equal(back(ids), model(ids))
+    return theirs.config.model_type

@@ -1,0 +1,149 @@
+"""gptlab eval, sample, export and upload: the commands that take a MODEL"""
+
+from pathlib import Path
+
+import click
+
+from gpt.cli.common import FOLDER, Number, Whole, echo, echo_fields, json_option
+from gpt.console import printable
+from gpt.errors import UserError
+
+MODEL_HELP = (
+    "MODEL is a run folder, a checkpoint folder, an export, a GPT-2 folder or Hub id, or a folder "
+    "in the layout of Build a Large Language Model (from Scratch)."
+)
+
+device_option = click.option(
+    "--device", type=click.Choice(["auto", "cuda", "mps", "cpu"]), default="auto", show_default=True
+)
+
+
+@click.command("eval", epilog=MODEL_HELP)
+@click.argument("model")
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--start",
+    "--offset",
+    type=Whole(0),
+    help="Measure from this token on. Under torchrun, write --offset.",
+)
+@click.option("--tokens", type=Whole(1), help="Measure this many tokens.")
+@click.option("--like", metavar="RUN", type=FOLDER, help="Use this run's test slice and context.")
+@device_option
+@click.option(
+    "--precision",
+    type=click.Choice(["auto", "bf16", "fp16", "fp32"]),
+    help="Default: the run's own setting, and fp32 for other models.",
+)
+@json_option
+def evaluate(
+    model: str,
+    folder: Path,
+    start: int | None,
+    tokens: int | None,
+    like: Path | None,
+    device: str,
+    precision: str | None,
+    as_json: bool,
+) -> None:
+    """Measure a model's loss on the test slice of the dataset in DIR, alone or under torchrun."""
+    from gpt.config import TrainConfig
+    from gpt.inference.loading import load_model
+    from gpt.records.checkpoint import newest_manifest
+    from gpt.records.run_folder import RunFolder
+    from gpt.training.evaluate import evaluate
+    from gpt.training.world import join_world
+
+    run = newest_manifest(RunFolder(like)) if like else None
+    if like and not run:
+        raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
+    loaded = load_model(model)
+    precision = precision or (loaded.manifest.config.train.precision if loaded.manifest else "fp32")
+    how = TrainConfig.model_validate({"device": device, "precision": precision, "compile": False})
+    with join_world(how) as world:
+        result = evaluate(loaded, folder, world, like=run, start=start, tokens=tokens)
+    if world.rank > 0:
+        return
+    if as_json:
+        echo(result.model_dump_json(indent=2))
+        return
+    error = f" ± {result.standard_error:.6f} (standard error)" if result.standard_error else ""
+    echo_fields(
+        {
+            "Loss": f"{result.test_loss:.6f}{error}",
+            "Perplexity": f"{result.perplexity:,.3f}",
+            "Bits per byte": f"{result.bits_per_byte:.4f}" if result.bits_per_byte else "unknown",
+            "Tokens": f"{result.test_tokens:,} from {result.start:,} on, in windows of "
+            f"{result.context_length:,}",
+        }
+    )
+
+
+@click.command(epilog=MODEL_HELP)
+@click.argument("model")
+@click.option("--prompt", default="", help="The text to continue. Left out, a new document starts.")
+@click.option("--max-tokens", type=Whole(0), default=100, show_default=True)
+@click.option("--temperature", type=Number(0), default=1.0, show_default=True, help="0 is greedy.")
+@click.option("--top-k", type=Whole(0), help="Choose among this many likeliest tokens.")
+@click.option(
+    "--top-p",
+    type=Number(0, 1, min_open=True),
+    default=1.0,
+    help="Choose among the fewest tokens that hold this much probability.",
+)
+@click.option("--seed", type=Whole(0), default=0, show_default=True)
+@device_option
+def sample(
+    model: str,
+    prompt: str,
+    max_tokens: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    seed: int,
+    device: str,
+) -> None:
+    """Continue a prompt, printing the text as it comes."""
+    from gpt.config import TrainConfig
+    from gpt.data.tokenizer import load_tokenizer
+    from gpt.inference.loading import load_model
+    from gpt.inference.sampling import Sampling, stream_text
+    from gpt.training.device import open_device
+
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise UserError("--prompt is not UTF-8 text. Convert it, with iconv for example.")
+    loaded = load_model(model)
+    tokenizer = load_tokenizer(loaded.tokenizer)
+    target = open_device(TrainConfig.model_validate({"device": device, "compile": False})).target
+    how = Sampling(max_tokens, temperature, top_k, top_p, seed)
+    click.echo(printable(prompt), nl=False)
+    for text in stream_text(loaded.model.to(target), tokenizer, prompt, how):
+        click.echo(printable(text), nl=False)
+    echo()
+
+
+@click.command(epilog=MODEL_HELP)
+@click.argument("model")
+@click.option("--out", type=FOLDER, required=True, help="The folder to make.")
+@click.option("--overwrite", is_flag=True, help="Replace an export that is already in the folder.")
+def export(model: str, out: Path, overwrite: bool) -> None:
+    """Write a Hugging Face model folder, with its tokenizer and a model card."""
+    from gpt.hub.export import export
+    from gpt.inference.loading import load_model
+
+    remote_code = export(load_model(model), out, out.resolve().name, overwrite=overwrite)
+    arguments = repr(str(out)) + ", trust_remote_code=True" * remote_code
+    echo(f"Load it with AutoModelForCausalLM.from_pretrained({arguments})")
+
+
+@click.command(epilog=MODEL_HELP)
+@click.argument("model")
+@click.argument("repo_id")
+@click.option("--public", is_flag=True, help="Make a new repo public, or push to one that is.")
+@click.option("--with-state", is_flag=True, help="Add the checkpoint, to resume the run elsewhere.")
+def upload(model: str, repo_id: str, public: bool, with_state: bool) -> None:
+    """Export a model and push it to the Hugging Face Hub, privately unless --public."""
+    from gpt.hub.upload import upload
+    from gpt.inference.loading import load_model
+
+    echo(upload(load_model(model), repo_id, public=public, with_state=with_state))

@@ -1,0 +1,1 @@
+"""Hugging Face: export a model, write its card, and upload it."""

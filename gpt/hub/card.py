@@ -1,0 +1,111 @@
+"""The model card. It is meant for the public, so it names no local path or account."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpt.config import Config
+from gpt.data.builtin import BUILTIN_DATASETS
+from gpt.hub_ids import HUB_ID, is_hub_id
+from gpt.inference.loading import LoadedModel
+from gpt.model.build import count_parameters
+from gpt.records import markdown
+from gpt.records.charts import draw_metric
+from gpt.records.checkpoint import METRICS_FILE
+from gpt.records.metrics import read_metrics
+from gpt.records.report import RunReport
+
+CARD_FILES = README, RECIPE, CHART = "README.md", "recipe.yaml", "loss.png"
+
+USAGE = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained({arguments})
+model = AutoModelForCausalLM.from_pretrained({arguments})
+ids = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens={tokens})
+print(tokenizer.decode(ids[0]))
+"""
+
+
+def write_card(folder: Path, loaded: LoadedModel, name: str, *, remote_code: bool) -> None:
+    config, report = loaded.model.config, loaded.report()
+    metadata: dict[str, Any] = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["gptlab"],
+    }
+    if loaded.manifest:
+        recipe = _public_recipe(loaded.manifest.config)
+        metadata |= _provenance(name, recipe, report)
+        training = _training(folder, loaded, recipe, report)
+    else:
+        settings = yaml.safe_dump({"model": config.model_dump()}, sort_keys=False)
+        training = [
+            "Converted from weights with no training record.",
+            markdown.code(settings, "yaml"),
+        ]
+
+    arguments = repr(name) + ", trust_remote_code=True" * remote_code
+    usage = USAGE.format(arguments=arguments, tokens=min(40, config.context_length // 2))
+    card = markdown.page(
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# {markdown.text(name)}",
+        f"A language model of {count_parameters(config):,} parameters with `{config.norm_type}`, a "
+        f"context of {config.context_length:,} tokens and the `{loaded.tokenizer}` tokenizer, "
+        "exported by gptlab. It continues text, and has had no instruction or safety tuning.",
+        markdown.code(usage, "python"),
+        "## Training",
+        *training,
+    )
+    (folder / README).write_text(card, "utf-8")
+
+
+def _public_recipe(config: Config) -> dict[str, Any]:
+    recipe = config.model_dump(exclude={"wandb"})
+    if not HUB_ID.fullmatch(config.data.dataset):
+        recipe["data"]["dataset"] = Path(config.data.dataset).name
+    if config.train.init_from and not is_hub_id(config.train.init_from):
+        recipe["train"]["init_from"] = "a-local-model"
+    return recipe
+
+
+def _provenance(name: str, recipe: dict[str, Any], report: RunReport | None) -> dict[str, Any]:
+    dataset, base = recipe["data"]["dataset"], recipe["train"]["init_from"]
+    metadata: dict[str, Any] = {}
+    if HUB_ID.fullmatch(dataset):
+        metadata["datasets"] = [dataset]
+    if base and HUB_ID.fullmatch(base):
+        metadata["base_model"] = base
+    if report and report.test_loss is not None:
+        result = {
+            "task": {"type": "text-generation"},
+            "dataset": {"name": dataset, "type": dataset},
+            "metrics": [{"type": "loss", "name": "Test loss", "value": report.test_loss}],
+        }
+        metadata["model-index"] = [{"name": name, "results": [result]}]
+    return metadata
+
+
+def _training(
+    folder: Path, loaded: LoadedModel, recipe: dict[str, Any], report: RunReport | None
+) -> list[str]:
+    history = read_metrics(loaded.folder / METRICS_FILE)
+    if history:
+        draw_metric(folder / CHART, "loss", history)
+    text = yaml.safe_dump(recipe, sort_keys=False)
+    (folder / RECIPE).write_text(text, "utf-8")
+
+    dataset = recipe["data"]["dataset"]
+    origin = " (Python's documentation and standard library)" * (dataset in BUILTIN_DATASETS)
+    facts = report.summary() if report else {"Steps": f"{len(history):,}"}
+    facts.setdefault("Test loss", "not measured for this checkpoint")
+    launcher = f"torchrun --nproc_per_node={report.ranks} " if report and report.ranks > 1 else ""
+    early = "" if report and report.status == "completed" else f" --stop-after {len(history)}"
+    return [
+        markdown.table(["Result", "Value"], [("Data", dataset + origin), *facts.items()]),
+        f"![Loss]({CHART})" if history else "",
+        f"To reproduce it, run this in a checkout of gptlab, with [{RECIPE}]({RECIPE}):",
+        markdown.code(f"uv run {launcher}ddp_train.py {RECIPE} datasets{early}", "sh"),
+        markdown.code(text, "yaml"),
+    ]

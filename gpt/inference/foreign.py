@@ -1,0 +1,176 @@
+"""Read a model folder that is not a checkpoint: GPT-2, the book's layout, or our own export."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from gpt.config import ModelConfig
+from gpt.config.loading import complaint
+from gpt.config.schema import VOCAB_SIZES
+from gpt.data.tokenizer import gpt2_words
+from gpt.errors import UserError, check_format, first_line
+from gpt.model.layouts import BOOK, GPT2, SHAPE_KEYS, Weights
+from gpt.model.weights import read_tensors
+
+CONFIG_FILES = ("model.json", "config.json")
+TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
+PICKLED_FILES = ("pytorch_model.bin", "model.pth")
+EXPORT_KEY, EXPORT_FORMAT = "gptlab", 1
+
+# What a GPT-2 config may say, where it could also describe a model that ours is not.
+PLAIN_GPT2 = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+}
+# The book's norms, known by their parameters.
+BOOK_NORMS = {
+    ("scale", "shift"): "handrolled_layernorm",
+    ("bias", "weight"): "pytorch_layernorm",
+    ("scale",): "handrolled_rmsnorm",
+    ("weight",): "pytorch_rmsnorm",
+    (): "no_norm",
+}
+
+
+def read_foreign(folder: Path, name: object) -> tuple[ModelConfig, str, Weights]:
+    """The model's config, its tokenizer's name, and its weights under our names."""
+    path = next((folder / file for file in CONFIG_FILES if (folder / file).is_file()), None)
+    if path is None:
+        raise UserError(
+            f"{name} has no checkpoints, config.json or model.json. Name a run folder, a "
+            "checkpoint folder or a model's folder."
+        )
+    settings, weights = _read_json(path), _read_weights(folder, name)
+    try:
+        if EXPORT_KEY in settings:
+            return _from_export(settings, weights, path)
+        if settings.get("model_type") == "gpt2":
+            config, weights = _from_gpt2(settings, weights, path)
+        elif any("tok_emb." in key for key in weights):
+            config, weights = _from_book(settings.get("cfg", settings), weights)
+        else:
+            raise UserError(
+                f"{name} is a model of type {settings.get('model_type')}. gptlab reads GPT-2, the "
+                "book's layout and its own exports; use transformers for this one."
+            )
+    except ValidationError as error:
+        raise UserError(f"{path}: {complaint(error)[1]}") from error
+    return config, _tokenizer_of(folder, config), weights
+
+
+def _from_export(
+    settings: dict[str, Any], weights: Weights, path: Path
+) -> tuple[ModelConfig, str, Weights]:
+    note = settings[EXPORT_KEY]
+    check_format(path, note["format"], EXPORT_FORMAT)
+    config = ModelConfig.model_validate(note["model"])
+    if settings["model_type"] == "gpt2":
+        # The export's Q, K and V biases are zero, unless it was trained further elsewhere.
+        biases = [key for key in weights if key.endswith("c_attn.bias")]
+        has_bias = config.qkv_bias or any(weights[key].any() for key in biases)
+        config = config.model_copy(update={"qkv_bias": has_bias})
+        weights = GPT2.read(
+            {k: v for k, v in weights.items() if has_bias or k not in biases}, config
+        )
+    else:
+        weights = {key.removeprefix("model."): tensor for key, tensor in weights.items()}
+    return config, note["tokenizer"], weights
+
+
+def _from_gpt2(
+    settings: dict[str, Any], weights: Weights, path: Path
+) -> tuple[ModelConfig, Weights]:
+    for key, allowed in PLAIN_GPT2.items():
+        if settings.get(key, allowed[0]) not in allowed:
+            raise UserError(
+                f"{path}: {key} is {settings[key]}, and gptlab's GPT-2 has only {allowed[0]}. Use "
+                "transformers for this model."
+            )
+    sizes = {ours: settings[theirs] for ours, theirs in SHAPE_KEYS.items() if theirs in settings}
+    fixed = {"tie_weights": True, "qkv_bias": True, "norm_type": "pytorch_layernorm"}
+    config = ModelConfig.model_validate(fixed | sizes)
+    weights = {
+        re.sub(r"^(?!transformer\.|lm_head\.)", "transformer.", key): tensor
+        for key, tensor in weights.items()
+        if not key.endswith((".attn.bias", ".attn.masked_bias"))  # causal masks
+    }
+    return _settle_head(config, GPT2.read(weights, _untied(config)))
+
+
+def _from_book(settings: dict[str, Any], weights: Weights) -> tuple[ModelConfig, Weights]:
+    weights = {
+        re.sub(r"^((model|module|_orig_mod)\.)+", "", key): tensor
+        for key, tensor in weights.items()
+        if not key.endswith(".att.mask")
+    }
+    kinds = sorted(key.partition(".")[2] for key in weights if key.startswith("final_norm."))
+    evident = {
+        "norm_type": BOOK_NORMS.get(tuple(kinds), "handrolled_layernorm"),
+        "qkv_bias": "trf_blocks.0.att.W_query.bias" in weights,
+    }
+    stated = {key: value for key, value in settings.items() if key in SHAPE_KEYS}
+    if "n_heads" not in stated:  # the one size that the weights' shapes would not betray
+        raise UserError("The model's JSON file lacks n_heads. Add the number it was trained with.")
+    config = ModelConfig.model_validate(stated | evident)
+    renamed = {
+        key.replace(".scale", ".weight").replace(".shift", ".bias"): tensor
+        for key, tensor in weights.items()
+    }
+    if "out_head.weight" not in renamed and "tie_weights" not in stated:
+        config = config.model_copy(update={"tie_weights": True})
+    return _settle_head(config, BOOK.read(renamed, _untied(config)))
+
+
+def _untied(config: ModelConfig) -> ModelConfig:
+    return config.model_copy(update={"tie_weights": False})
+
+
+def _settle_head(config: ModelConfig, weights: Weights) -> tuple[ModelConfig, Weights]:
+    """A tied matrix may have been saved under either name, or under both."""
+    if config.tie_weights and (head := weights.get("head.weight")) is not None:
+        if not torch.equal(head, weights.setdefault("token_embedding.weight", head)):
+            return _untied(config), weights
+        del weights["head.weight"]
+    return config, weights
+
+
+def _tokenizer_of(folder: Path, config: ModelConfig) -> str:
+    if config.vocab_size == VOCAB_SIZES["bytes"]:
+        return "bytes"
+    if path := next((folder / file for file in TOKENIZER_FILES if (folder / file).exists()), None):
+        ids = _read_json(path)
+        if not gpt2_words(ids if path.name == "vocab.json" else ids.get("model", {}).get("vocab")):
+            raise UserError(
+                f"{path} is not GPT-2's vocabulary, so gptlab would feed this model the wrong "
+                "tokens. Use transformers for it."
+            )
+    return "gpt2"
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is not a JSON object ({first_line(error)}). Mend it.") from error
+
+
+def _read_weights(folder: Path, name: object) -> Weights:
+    for pattern in ("model.safetensors", "model-*-of-*.safetensors"):
+        if paths := list(folder.glob(pattern)):
+            return {key: tensor for path in paths for key, tensor in read_tensors(path)}
+    for path in (folder / file for file in PICKLED_FILES if (folder / file).is_file()):
+        try:
+            saved = torch.load(path, "cpu", weights_only=True)
+            return dict(saved.get("model_state_dict", saved))
+        except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
+            raise UserError(
+                f"{path} is damaged, or holds code as well as tensors. Save the model's "
+                "state_dict as model.safetensors."
+            ) from error
+    raise UserError(f"{name} has no weights. They belong in a file named model.safetensors.")

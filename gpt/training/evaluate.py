@@ -1,0 +1,96 @@
+"""The loss of any model on a validation file, shared among the ranks of a world."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from gpt import console
+from gpt.config import Slice
+from gpt.data.dataset import check_slice, default_test, open_tokens
+from gpt.data.prepare import VALIDATION_FILE
+from gpt.data.token_file import TokenFile
+from gpt.data.tokenizer import load_tokenizer
+from gpt.errors import UserError
+from gpt.inference.held_out import HeldOutLoss, loss_sums
+from gpt.inference.loading import LoadedModel
+from gpt.records.report import Experiment
+from gpt.training.world import World
+
+
+class Evaluation(BaseModel):
+    test_loss: float
+    standard_error: float | None
+    perplexity: float
+    bits_per_byte: float | None
+    test_tokens: int
+    start: int
+    context_length: int
+    precision: str
+
+
+def evaluate(
+    loaded: LoadedModel,
+    folder: Path,
+    world: World,
+    *,
+    like: Experiment | None = None,
+    start: int | None = None,
+    tokens: int | None = None,
+) -> Evaluation:
+    """Measure on the test slice and at the context length of `like`, or else the model's own."""
+    config = loaded.model.config
+    path = folder if folder.is_file() else folder / VALIDATION_FILE
+    file = open_tokens(path, loaded.tokenizer, config.vocab_size)
+    length = like.config.model.context_length if like else config.context_length
+    if like and like.fingerprints["validation"] != file.fingerprint():
+        raise UserError(f"--like names a run that was not tested on {path}. Name its dataset.")
+    if length > config.context_length:
+        raise UserError(f"--like names a run with a context of {length:,}, above this model's.")
+    part = _choose_slice(file, like or loaded.manifest, start, tokens)
+    check_slice(file, part, length, "The slice")
+
+    model, share = loaded.model.to(world.device.target), (world.rank, world.size)
+    with console.progress(1, silent=world.rank > 0) as show:
+
+        def carry_on(done: float) -> bool:
+            show(done, f"measuring: {done:.0%}")
+            return True
+
+        sums = loss_sums(model, file, part, length, world.device.dtype, share, carry_on)
+    result = HeldOutLoss.from_sums(world.sum(sums), length)
+    targets = Slice(start=part.start + 1, tokens=result.tokens)
+    size = world.agree(lambda: _count_bytes(file, targets, loaded.tokenizer, world))
+    return Evaluation(
+        test_loss=result.loss,
+        standard_error=result.standard_error,
+        perplexity=math.inf if result.loss > 700 else math.exp(result.loss),
+        bits_per_byte=size and result.loss * result.tokens / math.log(2) / size,
+        test_tokens=result.tokens,
+        start=part.start,
+        context_length=length,
+        precision=world.device.precision,
+    )
+
+
+def _choose_slice(
+    file: TokenFile, run: Experiment | None, start: int | None, tokens: int | None
+) -> Slice:
+    if start is not None:
+        return Slice(start=start, tokens=tokens or max(1, len(file) - start - 1))
+    is_its_data = run and run.fingerprints["validation"] == file.fingerprint()
+    test = (run.config.data.test if run and is_its_data else None) or default_test(file)
+    return Slice(start=test.start, tokens=tokens or test.tokens)
+
+
+def _count_bytes(file: TokenFile, part: Slice, tokenizer: str, world: World) -> int | None:
+    """The bytes of text that the tokens stand for. An end of text counts as one."""
+    try:
+        symbols = load_tokenizer(tokenizer).symbols
+    except UserError as error:
+        world.say(f"No bits per byte: {error}")
+        return None
+    sizes, ids = np.array([len(s) or 1 for s in symbols]), file.tokens[part.start : part.stop]
+    blocks = (ids[first : first + 2**20] for first in range(0, len(ids), 2**20))
+    return sum(int(sizes.take(block, mode="clip").sum()) for block in blocks)

@@ -1,0 +1,92 @@
+"""Send a run to Weights & Biases. Nothing that goes wrong here may hold up or end the run."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from gpt.config import Config
+from gpt.console import say
+from gpt.errors import first_line
+from gpt.records.metrics import StepMetrics
+from gpt.records.report import RunReport
+
+CONNECT_SECONDS, FINISH_SECONDS = 10, 10
+
+
+class WandbTracker:
+    """Every call to wandb happens in order on one thread, which training never waits for."""
+
+    def __init__(
+        self, config: Config, folder: Path, run_id: str, history: list[StepMetrics]
+    ) -> None:
+        self.config, self.folder, self.run_id = config, folder, run_id
+        self.run: Any = None
+        self.jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._work, args=(list(history),), daemon=True)
+        self.thread.start()
+
+    def log(self, steps: list[StepMetrics]) -> None:
+        self.jobs.put(lambda: self._send(steps))
+
+    def finish(self, report: RunReport) -> None:
+        self.jobs.put(lambda: self.run.summary.update(report.model_dump(exclude={"config"})))
+
+    def close(self) -> None:
+        self.jobs.put(None)
+        self.thread.join(3 * CONNECT_SECONDS + FINISH_SECONDS)
+
+    def _work(self, history: list[StepMetrics]) -> None:
+        try:
+            self.run = self._start()
+            # wandb drops points whose own `step=` goes backwards, as it does after a crash.
+            self.run.define_metric("*", step_metric="step")
+            # Whatever an earlier launch did not get to the server is sent now.
+            self._send(history[self.run.summary.get("step", 0) :])
+            while job := self.jobs.get():
+                job()
+            self.run.finish()
+        except Exception as error:
+            say(f"wandb failed ({first_line(error)}). Training goes on; see metrics.jsonl.")
+
+    def _send(self, steps: list[StepMetrics]) -> None:
+        for metrics in steps:
+            self.run.log(metrics.model_dump(exclude_none=True, exclude={"probes"}))
+
+    def _start(self) -> Any:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        def start(mode: Any) -> Any:
+            return wandb.init(
+                project=self.config.wandb.project,
+                entity=self.config.wandb.entity,
+                id=self.run_id,
+                name=self.folder.resolve().name,
+                dir=self.folder,
+                config=self.config.model_dump(),
+                mode=mode,
+                resume="allow" if mode == "online" else None,
+                settings=wandb.Settings(
+                    console="off",
+                    silent=True,
+                    init_timeout=CONNECT_SECONDS,
+                    finish_timeout=FINISH_SECONDS,
+                ),
+            )
+
+        if (mode := wandb.setup().settings.mode) != "online":
+            return start(mode)
+        obstacle = "has no key"
+        try:
+            if wandb.login(prompt=False, verify=False):
+                run = start("online")
+                say(f"wandb: {run.url}")
+                return run
+        except Exception as error:
+            obstacle = f"cannot connect ({first_line(error)})"
+            wandb.teardown()  # the failed attempt still holds the run's id
+        say(f"wandb {obstacle}, so it records offline in {self.folder / 'wandb'}.")
+        return start("offline")

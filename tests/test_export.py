@@ -1,0 +1,139 @@
+"""Exports in transformers, and uploads through the real client."""
+
+import getpass
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from support.hub import TOKEN, Repo
+from support.processes import Command, Forked, gptlab
+from support.reference import assert_exports_exactly, random_model
+from support.runs import assert_same_run, report, train
+
+from gpt.hub.export import export
+from gpt.inference.loading import LoadedModel
+from gpt.model.norms import NORMS
+
+
+@pytest.mark.parametrize("switches", [{}, {"tie_weights": True, "qkv_bias": True}])
+@pytest.mark.parametrize("norm", NORMS)
+def test_every_norm_exports_exactly(norm, switches):
+    model_type = assert_exports_exactly(random_model(norm_type=norm, **switches))
+    assert model_type == ("gpt2" if norm.endswith("layernorm") else "gptlab")
+
+
+WITHOUT_GPTLAB = """
+import sys
+sys.modules["gpt"] = None
+from transformers import AutoModelForCausalLM
+try:
+    AutoModelForCausalLM.from_pretrained("out")
+except ValueError as error:
+    print("refused", "trust_remote_code" in str(error))
+"""
+
+
+def test_the_cards_code_runs_without_gptlab_and_only_when_trusted():
+    train("run", model__norm_type="pytorch_rmsnorm").ok()
+    assert "trust_remote_code=True" in gptlab("export", "run", "--out", "out").ok().out
+    usage = Path("out/README.md").read_text().split("```python")[1].split("```")[0]
+    result = Command(sys.executable, "-c", WITHOUT_GPTLAB + usage).wait().ok()
+    assert "refused True\nThe" in result.out
+
+
+@pytest.mark.parametrize(("name", "size"), [("bytes", 257), ("gpt2", 50_257)])
+def test_the_tokenizer_goes_along(name, size):
+    from transformers import AutoTokenizer
+
+    from gpt.data.tokenizer import load_tokenizer
+
+    export(LoadedModel(random_model(vocab_size=size), name, Path()), Path("out"), "out")
+    theirs, text = AutoTokenizer.from_pretrained("out"), " Héllo , 世界's\n\n\t🙂\x00"
+    assert theirs(text).input_ids == load_tokenizer(name).encode(text).tolist()
+    assert theirs.decode(theirs(text).input_ids) == text
+    assert (theirs.eos_token_id, len(theirs)) == (size - 1, size)
+
+
+def test_the_card_tells_the_run_and_nothing_private(workspace, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    train("first").ok()
+    private = {
+        "data__dataset": workspace / "datasets/tiny",
+        "train__init_from": workspace / "first",
+    }
+    train("run", **private).ok()
+    gptlab("export", "run", "--out", "out").ok()
+    card = ModelCard.load("out/README.md")
+    assert card.data.eval_results[0].metric_value == report("run")["test_loss"]
+    assert "](loss.png)" in card.text
+    for path in Path("out").iterdir():
+        for secret in (str(workspace.parent), f"/{getpass.getuser()}", TOKEN):
+            assert secret.encode() not in path.read_bytes(), path
+
+
+def test_the_cards_command_reproduces_the_run():
+    train("run").ok()
+    gptlab("export", "run", "--out", "out").ok()
+    assert "ddp_train.py recipe.yaml datasets\n" in Path("out/README.md").read_text()
+    gptlab("train", "out/recipe.yaml", "datasets").ok()
+    assert_same_run("runs/recipe", "run")
+
+
+def test_an_export_replaces_nothing_unasked():
+    train("run").ok()
+    gptlab("export", "run", "--out", "out").ok()
+    gptlab("export", "run", "--out", "out").refused("--overwrite")
+    gptlab("export", "out", "--out", "out", "--overwrite").ok()
+    gptlab("export", "run", "--out", "run", "--overwrite").refused("other files")
+
+
+def upload(hub, *args, **env):
+    return Forked("upload", "run", *args, env=hub.env | env).wait()
+
+
+def test_an_upload_is_one_commit_to_a_private_repo_that_eval_can_read(hub):
+    train("run").ok()
+    assert upload(hub, "me/model").ok().out == f"{hub.url}/me/model\n"
+    repo = hub.repos["me/model"]
+    assert (repo.private, repo.commits) == (True, 1)
+    assert "from_pretrained('me/model')" in repo.files["README.md"].decode()
+    assert not [name for name in repo.files if "optimizer" in name]
+    result = Forked("eval", "me/model", "datasets/tiny", "--like=run", "--json", env=hub.env).wait()
+    assert json.loads(result.ok().out)["test_loss"] == pytest.approx(report("run")["test_loss"])
+
+
+def test_nothing_becomes_public_unasked(hub):
+    train("run").ok()
+    hub.repos["me/open"] = Repo()
+    upload(hub, "me/open").refused("is public", "--public")
+    assert (hub.repos["me/open"].commits, hub.blobs) == (0, {})
+    upload(hub, "me/open", "--public").ok()
+    upload(hub, "me/new", "--public").ok()
+    assert (hub.repos["me/open"].commits, hub.repos["me/new"].private) == (1, False)
+
+
+def test_each_failure_is_explained_and_trying_again_works(hub):
+    train("run").ok()
+    upload(hub, "me/model", HF_TOKEN="").refused("not logged in", "hf auth login")
+    upload(hub, "me/model", HF_TOKEN="hf_expired").refused("does not accept", "hf auth login")
+    upload(hub, "other/model").refused("no permission")
+    upload(hub, "a/b/c").refused("user/name")
+    hub.intercept = lambda request: "/commit/" in request.path  # hangs up without an answer
+    upload(hub, "me/model").refused("same command again")
+    hub.intercept = lambda request: False
+    upload(hub, "me/model").ok()
+    assert hub.repos["me/model"].commits == 1
+
+
+def test_a_run_uploaded_with_its_state_resumes_elsewhere(hub):
+    for step in (5, 12):
+        train("run", "--stop-after", step).ok()
+        upload(hub, "me/model", "--with-state").ok()
+    fetch = ["download", "me/model", "--include", "run/*", "--local-dir", "fetched"]
+    Command(sys.executable, "-m", "huggingface_hub.cli.hf", *fetch, env=hub.env).wait().ok()
+    assert [path.name for path in Path("fetched/run/checkpoints").iterdir()] == ["step-00000012"]
+    gptlab("train", "fetched/run/config.yaml", "datasets", "--run-dir", "fetched/run").ok()
+    train("run").ok()
+    assert_same_run("fetched/run", "run")
