@@ -29,6 +29,9 @@ FORMULAS = {
     "pytorch_layernorm": layernorm,
     "handrolled_rmsnorm": rmsnorm,
     "pytorch_rmsnorm": rmsnorm,
+    "shifted_rmsnorm": lambda x, p: rmsnorm(x, p) + p["bias"],
+    "dyt": lambda x, p: p["weight"] * (p["alpha"] * x).tanh() + p["bias"],
+    "derf": lambda x, p: p["weight"] * (p["alpha"] * x + p["offset"]).erf() + p["bias"],
     "no_norm": lambda x, p: x,
 }
 
@@ -112,6 +115,14 @@ def test_handrolled_and_builtin_norms_load_each_other(kind):
 def test_logits_match_transformers(norm, switches):
     model, ids = random_model(norm_type=norm, **switches), random_ids(3, 16)
     torch.testing.assert_close(model(ids), as_transformers(model)(ids).logits, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("init", "scale"), [("gpt2", 8), ("pytorch", 0.16)])
+@pytest.mark.parametrize("norm", ["dyt", "derf"])
+def test_squashing_norms_get_equally_large_embeddings_from_either_init(norm, init, scale):
+    model = build_model(small_config(norm_type=norm, init=init, emb_dim=64), 0)
+    assert model.embedding_scale.weight.item() == pytest.approx(scale)
+    assert model.final_norm.alpha.item() == 1
 
 
 def test_dropout_acts_only_in_training():

@@ -54,6 +54,10 @@ class ModelConfig(Section):
     """One of the [norms](norms.md)."""
     norm_eps: Positive = 1e-5
     """Added inside the norm's square root."""
+    norm_placement: Annotated[Literal["pre", "peri"], AnyCase] = "pre"
+    """`pre` is x + F(Norm(x)), and `peri` is x + Norm(F(Norm(x)))."""
+    qk_norm: bool = False
+    """Put each head's queries and keys through an RMSNorm, whatever the `norm_type`."""
     init: Name = "pytorch"
     """How weights start: `pytorch` or `gpt2`."""
 
@@ -105,6 +109,8 @@ class TrainConfig(Section):
     """Decides the initial weights, the data order and dropout."""
     init_from: str | None = None
     """Start from the weights of this [model](models.md#continued-pretraining)."""
+    nudge: bool = False
+    """Move every initial weight but the zeros to a neighbouring float: a study's control."""
     tokens: Budget = "chinchilla"
     """Tokens to train on, rounded up to whole steps. `chinchilla` is 20 per parameter."""
     batch_size: Annotated[Count, Field(le=2**20)] = 96
@@ -129,6 +135,8 @@ class TrainConfig(Section):
     """Bad steps after which a run counts as [diverged](reliability.md#divergence)."""
     checkpoint_interval: Annotated[Count, FREE] = 617
     """Steps between checkpoints."""
+    probe_interval: Annotated[Whole, FREE] = 0
+    """Steps between [probes](norms.md#probes) of every layer. 0 is off."""
     keep_checkpoints: Annotated[Count, FREE] = 3
     """How many of the newest checkpoints to keep."""
     keep_best: Annotated[bool, FREE] = True

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
+from gpt.model.norms import RMSNorm
 
 
 class KVCache:
@@ -23,6 +24,13 @@ class KVCache:
         return self.layers[0][0].size(2) if self.layers else 0
 
 
+class HeadNorm(RMSNorm):
+    """QK-norm. Under autocast its input is half precision, whose squares could overflow."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float()).type_as(x)
+
+
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
@@ -31,12 +39,16 @@ class Attention(nn.Module):
         self.drop_rate = config.drop_rate
         self.qkv = nn.Linear(config.emb_dim, 3 * config.emb_dim, bias=config.qkv_bias)
         self.out = nn.Linear(config.emb_dim, config.emb_dim)
+        head_norm = HeadNorm if config.qk_norm else nn.Identity
+        self.q_norm = head_norm(config.emb_dim // config.n_heads, config.norm_eps)
+        self.k_norm = head_norm(config.emb_dim // config.n_heads, config.norm_eps)
 
     def forward(self, x: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
         q, k, v = (
             part.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)  # (B, H, T, D/H)
             for part in self.qkv(x).chunk(3, dim=-1)
         )
+        q, k = self.q_norm(q), self.k_norm(k)
         if cache is not None:
             k, v = cache.update(k, v, self.layer)
         dropout = self.drop_rate if self.training else 0.0

@@ -1,8 +1,10 @@
 """Make a model from its config: its initial weights, and its size."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,10 +38,12 @@ def _gpt2_init(
         tensor.normal_(std=0.02, generator=rng)
 
 
-INITS: dict[str, Callable[[Tensor, str, Layer, ModelConfig, torch.Generator], None]] = {
-    "pytorch": _pytorch_init,
-    "gpt2": _gpt2_init,
-}
+class Init(NamedTuple):
+    draw: Callable[[Tensor, str, Layer, ModelConfig, torch.Generator], None]
+    embedding_deviation: float
+
+
+INITS = {"pytorch": Init(_pytorch_init, 1.0), "gpt2": Init(_gpt2_init, 0.02)}
 
 # The registry behind each key of the model's config that names a choice.
 CHOICES: dict[str, Iterable[str]] = {"norm_type": NORMS, "init": INITS}
@@ -63,12 +67,24 @@ def build_model(config: ModelConfig, seed: int) -> GPT:
     every other initial weight alone.
     """
     check_choices(config)
-    model = GPT(config)
+    model, init = GPT(config), INITS[config.init]
     for prefix, layer in model.named_modules():
         if isinstance(layer, Layer):
             for name, tensor in layer.named_parameters(prefix):
                 rng = torch.Generator().manual_seed(derive_seed(seed, name))
-                INITS[config.init](tensor, name, layer, config, rng)
+                init.draw(tensor, name, layer, config, rng)
+    for scale in model.embedding_scale.parameters():
+        # DyT's √d is meant for embeddings of deviation 0.02, and would saturate larger ones.
+        scale.fill_(math.sqrt(config.emb_dim) * 0.02 / init.embedding_deviation)
+    return model
+
+
+@torch.no_grad()
+def nudge(model: GPT, seed: int) -> GPT:
+    """Move each weight up or down by one unit in the last place. Zeros would turn denormal."""
+    for name, tensor in model.named_parameters():
+        rng = torch.Generator().manual_seed(derive_seed(seed, name, "nudge"))
+        tensor.copy_(tensor.nextafter(tensor * 2 * torch.randint(2, tensor.shape, generator=rng)))
     return model
 
 
@@ -79,6 +95,7 @@ def empty_model(config: ModelConfig) -> GPT:
         return GPT(config)
 
 
+@functools.cache
 def count_parameters(config: ModelConfig) -> int:
     return sum(tensor.numel() for tensor in empty_model(config).parameters())
 

@@ -30,11 +30,25 @@ class Block(nn.Module):
         self.attention = Attention(config, layer)
         self.feed_forward_norm = make_norm(config)
         self.feed_forward = FeedForward(config)
+        is_peri = config.norm_placement == "peri"
+        self.after_attention = make_norm(config) if is_peri else nn.Identity()
+        self.after_feed_forward = make_norm(config) if is_peri else nn.Identity()
         self.dropout = nn.Dropout(config.drop_rate)
 
     def forward(self, x: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), mask, cache))
-        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
+        update = self.attention(self.attention_norm(x), mask, cache)
+        x = x + self.dropout(self.after_attention(update.type_as(x)))
+        update = self.feed_forward(self.feed_forward_norm(x))
+        return x + self.dropout(self.after_feed_forward(update.type_as(x)))
+
+
+class Scale(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
 
 
 class GPT(nn.Module):
@@ -44,6 +58,8 @@ class GPT(nn.Module):
         width, vocabulary = config.emb_dim, config.vocab_size
         self.token_embedding = make_embedding(vocabulary, width)
         self.position_embedding = make_embedding(config.context_length, width)
+        is_scaled = getattr(NORMS[config.norm_type], "scales_embeddings", False)
+        self.embedding_scale = Scale() if is_scaled else nn.Identity()
         self.dropout = nn.Dropout(config.drop_rate)
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.final_norm = make_norm(config)
@@ -71,7 +87,8 @@ class GPT(nn.Module):
         if mask is None and past:
             mask = seen <= seen[past:, None]
 
-        x = self.dropout(self.token_embedding(ids) + self.position_embedding(positions))
+        x = self.token_embedding(ids) + self.position_embedding(positions)
+        x = self.dropout(self.embedding_scale(x))
         for block in self.blocks:
             x = block(x, mask, cache)
         return self.final_norm(x)
