@@ -74,7 +74,7 @@ def test_a_run_that_was_cut_off_before_its_report_writes_it():
     earlier = report("run")
     Path("run/report.json").unlink()
     train("run").ok()
-    assert report("run") == earlier
+    assert report("run") == earlier | {"resumed": True}
 
 
 @pytest.mark.parametrize("options", [(), ("--stop-after", 5)])

@@ -14,13 +14,26 @@ from gpt.cli.configs import configs
 from gpt.cli.gpus import gpus
 from gpt.cli.models import evaluate, export, sample, upload
 from gpt.cli.prepare import prepare
+from gpt.cli.studies import report, study
 from gpt.cli.train import train
 from gpt.console import say
 from gpt.errors import UserError
 
 
 @click.group(
-    commands=[train, prepare, evaluate, sample, export, upload, bench, configs, gpus],
+    commands=[
+        train,
+        prepare,
+        evaluate,
+        sample,
+        export,
+        upload,
+        bench,
+        study,
+        report,
+        configs,
+        gpus,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(gpt.__version__)

@@ -11,15 +11,17 @@ from gpt.cli.common import echo, echo_table, set_option
 @click.argument("config", required=False)
 @set_option
 def configs(config: str | None, overrides: tuple[str, ...]) -> None:
-    """List the shipped configs, or print every setting of CONFIG."""
+    """List the shipped configs and studies, or print every setting of CONFIG."""
     from gpt.config import load_config
-    from gpt.config.shipped import shipped
+    from gpt.config.shipped import CONFIGS, STUDIES, shipped
     from gpt.records.run_folder import config_text
 
     if config:
         echo(config_text(load_config(config, overrides)).rstrip())
-    else:
-        echo_table([(name, _description(path)) for name, path in shipped().items()])
+        return
+    for title, folder in (("Configs", CONFIGS), ("\nStudies", STUDIES)):
+        echo(title)
+        echo_table([(f"  {name}", _description(path)) for name, path in shipped(folder).items()])
 
 
 def _description(path: Path) -> str:

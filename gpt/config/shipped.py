@@ -7,6 +7,7 @@ from gpt.errors import UserError, suggest
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout has it at the top.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+STUDIES = CONFIGS / "studies"
 SUFFIXES = (".yaml", ".yml")
 
 
@@ -30,7 +31,7 @@ def find(name: str, *, named_in: Path | None = None, among: Path = CONFIGS) -> P
     )
 
 
-def name_of(config: str) -> str:
-    """The name of a config's run folder."""
-    path = find(config)
+def name_of(config: str, among: Path = CONFIGS) -> str:
+    """The name of a config's or a study's folder."""
+    path = find(config, among=among)
     return path.stem if path.suffix.lower() in SUFFIXES else path.name

@@ -9,13 +9,16 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import NDArray
 
 from gpt import files
-from gpt.records.metrics import StepMetrics
+from gpt.records.metrics import LayerProbe, StepMetrics
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -33,6 +36,11 @@ METRICS = {
     "grad_norm": ("Gradient norm", "before clipping"),
     "learning_rate": ("Learning rate", ""),
 }
+PROBES = {"rms": "Activation RMS", "mean_over_rms": "|Mean| / RMS", "grad_norm": "Gradient norm"}
+
+
+def colour(index: int) -> str:
+    return f"C{index}"
 
 
 @contextmanager
@@ -71,7 +79,27 @@ def draw_run(folder: Path, history: list[StepMetrics], diverged_at: int | None) 
     """Draw a run's charts, and return their titles by file name."""
     for key in METRICS:
         draw_metric(folder / f"{key}.png", key, history, diverged_at)
-    return {f"{key}.png": title for key, (title, _) in METRICS.items()}
+    titles = {f"{key}.png": title for key, (title, _) in METRICS.items()}
+    if probed := {metrics.step: metrics.probes for metrics in history if metrics.probes}:
+        draw_probes(folder / "probes.png", probed)
+        titles["probes.png"] = "Probes"
+    return titles
+
+
+def draw_probes(path: Path, probed: dict[int, list[LayerProbe]]) -> None:
+    layers = list(zip(*probed.values()))
+    shades = ScalarMappable(
+        Normalize(0.5, len(layers) + 0.5), colormaps["viridis"].resampled(len(layers))
+    )
+    with figure(path, 11, 3.6) as canvas:
+        panels = canvas.subplots(1, len(PROBES))
+        for axes, (key, title) in zip(panels, PROBES.items()):
+            values = np.array([[getattr(probe, key) for probe in layer] for layer in layers])
+            for number, line in enumerate(values, 1):
+                axes.plot(list(probed), line, ".-", ms=2, lw=1, c=shades.to_rgba(np.array(number)))
+            axes.set(title=title, xlabel="step")
+            widen_if_needed(axes, values.flatten())
+        canvas.colorbar(shades, ax=panels, label="block", ticks=MaxNLocator(integer=True))
 
 
 def draw_metric(

@@ -18,6 +18,12 @@ Measured = Annotated[float, BeforeValidator(_null_is_nan)]
 """A number that may be non-finite. JSON is strict, so it is then written as null."""
 
 
+class LayerProbe(BaseModel):
+    rms: Measured
+    mean_over_rms: Measured
+    grad_norm: Measured
+
+
 class StepMetrics(BaseModel):
     step: int
     tokens: int
@@ -28,6 +34,7 @@ class StepMetrics(BaseModel):
     seconds: float
     """Training time so far, with validation and checkpoints but without start-up."""
     val_loss: Annotated[float | None, BeforeValidator(_null_is_nan)] = None
+    probes: list[LayerProbe] | None = None
 
     @property
     def skipped(self) -> bool:

@@ -40,7 +40,26 @@ class RunReport(Experiment):
     ranks: int
     precision: str
     compiled: bool
+    resumed: bool
+    side_by_side: int
+    """How many runs of a study shared the machine."""
     versions: dict[str, str]
+
+    @property
+    def test(self) -> object:
+        """Equal for runs whose test losses can be compared."""
+        data, length = self.config.data, self.config.model.context_length
+        return (
+            self.fingerprints["validation"],
+            data.test and data.test.start,
+            self.test_tokens,
+            length,
+        )
+
+    @property
+    def conditions(self) -> object:
+        """Equal for runs whose speeds can be compared. A resumed run may have had several."""
+        return None if self.resumed else (self.device, self.ranks, self.side_by_side, self.versions)
 
     def summary(self) -> dict[str, str]:
         """The figures as people read them."""

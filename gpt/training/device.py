@@ -76,19 +76,11 @@ class Device:
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
-    """Resolve the config's `auto`s, and set torch up for the device."""
-    # cuBLAS reads this once, and needs it to repeat its results.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        # Large tensors on the host then cost 512 times fewer page faults.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+def choose_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
+    """Resolve the config's `auto`s, or refuse what this machine cannot do."""
     target = _target(config.device, local_rank, ranks)
     notes = []
-    if target.type == "cuda":
-        torch.cuda.set_device(target)
-        torch.set_float32_matmul_precision("high")  # TF32
-    elif config.device == "auto" and Path("/dev/nvidiactl").exists():
+    if config.device == "auto" and target.type == "cpu" and Path("/dev/nvidiactl").exists():
         notes.append(f"Using the CPU, though this machine has an NVIDIA driver: {why_no_cuda()}")
 
     compiled = config.compile is True or (config.compile == "auto" and target.type == "cuda")
@@ -98,17 +90,31 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
         notes.append(f"Running eagerly, which is slower: {obstacle}.")
         compiled = False
 
-    deterministic = config.deterministic and target.type != "mps"
-    torch.set_deterministic_debug_mode("error" if deterministic else "default")
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if compiled:  # the same switch again, by the call that also loads and tells the compiler
-        torch.use_deterministic_algorithms(deterministic)
-
     chunk = config.loss_chunk
     if chunk is None:
         chunk = 256 if target.type == "cpu" else 0 if compiled else 2048
     precision = _precision(config.precision, target)
     return Device(target, _name(target), precision, compiled, chunk, "\n".join(notes))
+
+
+def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
+    """Choose the device, and set this process up for it."""
+    # cuBLAS reads this once, and needs it to repeat its results.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        # Large tensors on the host then cost 512 times fewer page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    device = choose_device(config, local_rank, ranks)
+    if device.is_cuda:
+        torch.cuda.set_device(device.target)
+        torch.set_float32_matmul_precision("high")  # TF32
+
+    deterministic = config.deterministic and device.target.type != "mps"
+    torch.set_deterministic_debug_mode("error" if deterministic else "default")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.compiled:  # the same switch again, by the call that also loads and tells the compiler
+        torch.use_deterministic_algorithms(deterministic)
+    return device
 
 
 def compile_obstacle(target: torch.device) -> str | None:

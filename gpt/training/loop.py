@@ -25,11 +25,13 @@ from gpt.records.metrics import StepMetrics
 from gpt.training.divergence import DivergenceWatch
 from gpt.training.keeper import Keeper
 from gpt.training.plan import Plan
+from gpt.training.probes import probe
 from gpt.training.step import Trainer
 from gpt.training.tracking import Tracker
 
 MAX_BURST_STEPS, MAX_BURST_SECONDS = 10, 1.0
 PREFETCHED_BATCHES = 4
+PROBE_TOKENS = 2048
 
 
 @dataclass
@@ -55,15 +57,18 @@ class Run:
 def run_steps(run: Run, last_step: int) -> bool:
     """Train to `last_step` or until the run diverges. Returns whether a signal came first."""
     interval = run.config.train.checkpoint_interval
+    probe_interval = run.config.train.probe_interval or last_step + 1
     clock_start = time.perf_counter() - (run.history[-1].seconds if run.history else 0)
     steps = range(run.step + 1, last_step + 1)
     burst, interrupted = 1, False
 
     with closing(prefetch(run.data.train, run.config, run.trainer.rows, steps)) as batches:
         while run.step < last_step and not interrupted and not run.watch.diverged_at:
-            count = min(burst, last_step - run.step, interval - run.step % interval)
+            count = min(burst, *(n - run.step % n for n in (last_step, interval, probe_interval)))
             recent, interrupted = train_burst(run, batches, count, clock_start)
             last = recent[-1]
+            if last.step % probe_interval == 0:
+                last.probes = probe(run.trainer.model, probe_batch(run), run.trainer.device)
             due = last.step % interval == 0 or last.step == last_step
             if due and not interrupted and not run.watch.diverged_at:
                 result = held_out_loss(run, run.data.validation, "validation")
@@ -124,6 +129,12 @@ def held_out_loss(run: Run, part: Slice, what: str) -> HeldOutLoss | None:
     sums = world.sum(sums)
     is_whole = sums[0] == file.count_sequences(length, part)
     return HeldOutLoss.from_sums(sums, length) if is_whole else None
+
+
+def probe_batch(run: Run) -> Tensor:
+    """The same few sequences every time, so that a change in a probe is a change in the model."""
+    count = min(run.trainer.microbatch, max(1, PROBE_TOKENS // run.config.model.context_length))
+    return torch.from_numpy(batch_at(1, run.data.train, run.config, range(count)))
 
 
 def save_checkpoint(run: Run, *, is_leaving: bool) -> None:

@@ -42,7 +42,12 @@ def find_resume_point(
     return max(points, key=lambda point: point.manifest.step, default=None)
 
 
-def check_same(earlier: Experiment, now: Experiment, folder: RunFolder) -> None:
+def check_same(
+    earlier: Experiment,
+    now: Experiment,
+    folder: RunFolder,
+    remedy: str = "or give this one a folder of its own with --run-dir",
+) -> None:
     changes = [
         f"{key} was {before} and is now {after}"
         for key, (before, after) in earlier.config.differences(now.config).items()
@@ -54,7 +59,7 @@ def check_same(earlier: Experiment, now: Experiment, folder: RunFolder) -> None:
     if changes:
         raise UserError(
             f"{folder.path} holds a different experiment: {'; '.join(changes)}. Change that back "
-            "to continue it, or give this one a folder of its own with --run-dir."
+            f"to continue it, {remedy}."
         )
 
 

@@ -1,6 +1,7 @@
 """A whole run: check what can be checked, resume if there is a checkpoint, train, and report."""
 
 import math
+import os
 import platform
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from gpt.training.keeper import keep_folder
 from gpt.training.loop import Run, held_out_loss, run_steps, save_checkpoint
 from gpt.training.plan import Plan, share_batch
 from gpt.training.resume import find_resume_point, finished_report, restore
-from gpt.training.signals import stop_requests
+from gpt.training.signals import SIDE_BY_SIDE, stop_requests
 from gpt.training.start import inherit_in_run, initial_model
 from gpt.training.step import Trainer, explain_failures
 from gpt.training.tracking import track
@@ -80,8 +81,9 @@ def _check_machines_agree(data: TokenData, config: Config, world: World) -> None
             *first[1].differences(theirs),
             *["the token files"] * (fingerprints != first[0]),
         ]
-        if first[1].train.checkpoint_interval != theirs.train.checkpoint_interval:
-            differing.append("train.checkpoint_interval")
+        for key in ("checkpoint_interval", "probe_interval"):  # these decide when ranks talk
+            if getattr(first[1].train, key) != getattr(theirs.train, key):
+                differing.append(f"train.{key}")
         if differing:
             raise UserError(
                 f"Ranks 0 and {rank} differ in {', '.join(differing)}. Give every machine the same "
@@ -104,6 +106,7 @@ def _introduction(config: Config, plan: Plan, world: World) -> str:
 
 def _finish(run: Run, last_step: int, name: str) -> RunReport:
     """Train what is left, measure the test loss if that was all, and write the report."""
+    resumed = run.step > 0
     if run.step >= last_step:  # --stop-after 0, or a run that was cut off after its last step
         if run.step == run.plan.steps:
             run.watch.conclude(run.history[-1])
@@ -119,13 +122,15 @@ def _finish(run: Run, last_step: int, name: str) -> RunReport:
         if test and not math.isfinite(test.loss):
             run.watch.diverged_at, test = run.step, None
 
-    report = _report(run, name, val_loss, test)
+    report = _report(run, name, val_loss, test, resumed)
     run.trainer.world.agree(lambda: run.keeper.finish(report, run.history))
     run.tracker.finish(report)
     return report
 
 
-def _report(run: Run, name: str, val_loss: float | None, test: HeldOutLoss | None) -> RunReport:
+def _report(
+    run: Run, name: str, val_loss: float | None, test: HeldOutLoss | None, resumed: bool
+) -> RunReport:
     world = run.trainer.world
     status: Status = "diverged" if run.watch.diverged_at else "completed" if test else "stopped"
     tokens = run.step * run.plan.tokens_per_step
@@ -152,6 +157,8 @@ def _report(run: Run, name: str, val_loss: float | None, test: HeldOutLoss | Non
         ranks=world.size,
         precision=world.device.precision,
         compiled=world.device.compiled,
+        resumed=resumed,
+        side_by_side=int(os.environ.get(SIDE_BY_SIDE, 1)),
         versions={
             "gptlab": gpt.__version__,
             "python": platform.python_version(),

@@ -5,6 +5,9 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+# A study sets this for its runs: how many of them share the machine.
+SIDE_BY_SIDE = "GPTLAB_SIDE_BY_SIDE"
+
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
@@ -15,8 +18,8 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
         numbers.append(signal.SIGHUP)
     earlier = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
 
-    # torchrun's workers outlive a torchrun that is killed, and would keep the GPUs and the folder.
-    launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    # A run would outlive a torchrun or a study that is killed, and keep the GPUs and the folder.
+    launcher = os.getppid() if os.environ.keys() & {"TORCHELASTIC_RUN_ID", SIDE_BY_SIDE} else None
     try:
         yield lambda: bool(received) or launcher not in (None, os.getppid())
     finally:

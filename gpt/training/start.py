@@ -3,7 +3,7 @@
 from gpt.config import Config, ModelConfig
 from gpt.errors import UserError
 from gpt.inference.loading import load_model
-from gpt.model.build import build_model
+from gpt.model.build import build_model, nudge
 from gpt.model.transformer import GPT
 from gpt.model.weights import assemble
 from gpt.records.checkpoint import newest_manifest
@@ -33,9 +33,12 @@ def inherit_in_run(config: Config, folder: RunFolder, world: World) -> Config:
 
 
 def initial_model(config: Config) -> GPT:
-    if (name := config.train.init_from) is None:
-        return build_model(config.model, config.train.seed)
+    name, seed = config.train.init_from, config.train.seed
+    model = _pretrained(config, name) if name else build_model(config.model, seed)
+    return nudge(model, seed) if config.train.nudge else model
 
+
+def _pretrained(config: Config, name: str) -> GPT:
     source = load_model(name)
     for key, ours, theirs in [
         ("data.tokenizer", config.data.tokenizer, source.tokenizer),

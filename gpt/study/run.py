@@ -1,0 +1,65 @@
+"""A whole study: check every arm, run what is missing, and write up what there is."""
+
+from pathlib import Path
+
+from gpt import files
+from gpt.console import say
+from gpt.data.dataset import open_dataset
+from gpt.errors import UserError
+from gpt.records.checkpoint import newest_manifest
+from gpt.records.comparison import check_replaceable
+from gpt.study.design import Study
+from gpt.study.launch import Launcher, is_finished, share_out
+from gpt.study.results import StudyResult, analyse, best_cell
+from gpt.study.write_up import write_up
+from gpt.training.device import choose_device
+from gpt.training.plan import Plan, share_batch
+from gpt.training.resume import check_same
+from gpt.training.run import resolve
+from gpt.training.signals import stop_requests
+from gpt.training.start import initial_model
+
+
+def run_study(study: Study, datasets: Path, ranks: int, parallel: int) -> StudyResult:
+    check_replaceable(study.out)
+    on_gpus = _check_arms(study, datasets, ranks)
+    places = share_out(parallel, ranks, on_gpus)
+    busy = f"Another study is running in {study.out}. Wait for it, or choose another --out."
+    with files.lock(study.out / ".lock", if_taken=busy), stop_requests() as stop:
+        planned = study.planned()
+        say(f"{len(planned)} runs, of which {sum(map(is_finished, planned))} are finished")
+        launcher = Launcher(datasets, ranks, places, stop)
+        launcher.run(
+            [
+                trial
+                for cells in study.arms.values()
+                for cell in cells
+                for trial in study.trials(cell, grid_only=len(cells) > 1)
+            ]
+        )
+        best = [best_cell(study, arm, launcher.crashed) for arm in study.arms]
+        launcher.run([trial for cell in best for trial in study.trials(cell)])
+
+        result = analyse(study, launcher.crashed)
+        write_up(result, study.out)
+    return result
+
+
+def _check_arms(study: Study, datasets: Path, ranks: int) -> bool:
+    """Refuse now what any run would refuse later. Returns whether some run needs a GPU."""
+    on_gpus = False
+    for cell in (cell for cells in study.arms.values() for cell in cells):
+        try:
+            plan = Plan.of(cell.config)
+            share_batch(cell.config.train, ranks)
+            on_gpus |= choose_device(cell.config.train, ranks=ranks).is_cuda
+            data = open_dataset(cell.config, datasets, plan.tokens)
+            if cell.config.train.init_from:
+                initial_model(cell.config)
+        except UserError as error:
+            raise UserError(f"Arm {cell.arm}: {error}") from error
+        for trial in study.trials(cell):
+            if earlier := trial.folder.report() or newest_manifest(trial.folder):
+                remedy = "or rename the arm, or choose another --out"
+                check_same(earlier, resolve(trial.config, plan, data), trial.folder, remedy)
+    return on_gpus
