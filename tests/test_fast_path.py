@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from gpt.config import load_config
 from gpt.inference.loading import load_model
-from gpt.model.build import empty_model
+from gpt.model.build import build_model, empty_model
 from gpt.training import optimizer
 from gpt.training.device import Device
 from gpt.training.step import Trainer
@@ -28,7 +28,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 def test_the_compiled_step_is_one_graph_close_to_fp32_and_resumes_to_the_same_bytes(device):
     # 19 validation sequences: evaluation has a shape of its own, which must not compile anew.
     shared = {"train__microbatch_size": 4, "data__validation__tokens": 19 * 16}
-    fast = shared | {"train__device": device, "train__compile": True, "train__precision": "bf16"}
+    half = "bf16" if device == "cpu" else "auto"
+    fast = shared | {"train__device": device, "train__compile": True, "train__precision": half}
     torch._dynamo.reset()
     counters.clear()
     train("fast", **fast).ok()
@@ -134,6 +135,24 @@ def test_an_eager_gpu_run_is_close_to_the_cpus_and_repeats_its_bytes(precision):
 
 
 @pytest.mark.cuda
+def test_at_full_width_the_default_gpu_step_has_the_plain_gradients():
+    """The compiler picks other kernels for large tensors than for those of the other tests."""
+
+    def gradients(*overrides):
+        settings = ["model.n_layers=2", "train.batch_size=12", *overrides]
+        config = load_config("8xa100m40-base", settings)
+        with join_world(config.train) as world:
+            trainer = Trainer(build_model(config.model, 0), config, world)
+            trainer._backward(1, random_ids(12, 1025, below=50_257).cuda())
+        scale = trainer.optimizer.scaler.current()
+        return {name: tensor.grad / scale for name, tensor in trainer.model.named_parameters()}
+
+    fast, plain = gradients(), gradients("train.compile=false", "train.precision=fp32")
+    for name, exact in plain.items():
+        assert (fast[name] - exact).norm() < 0.05 * exact.norm(), name
+
+
+@pytest.mark.cuda
 def test_a_gpu_step_never_waits_for_the_device():
     config = load_config("tiny", ["train.device=cuda", "train.compile=false"])
     with join_world(config.train) as world, warnings.catch_warnings():
@@ -151,6 +170,6 @@ def test_a_gpu_step_never_waits_for_the_device():
 @pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_match_the_cpu():
-    run_ranks(2, *train_args("gpus", train__device="cuda", train__compile=False))
+    run_ranks(2, *train_args("gpus", train__device="cuda"))
     train("cpu").ok()
     assert_close_runs("gpus", "cpu", 0.02)

@@ -17,6 +17,9 @@ from gpt.training.optimizer import Optimizer
 from gpt.training.plan import share_batch
 from gpt.training.world import World
 
+# torch 2.10 fuses a large norm's two backward sums on a GPU, and is reported to get some wrong.
+COMPILER_OPTIONS = {"triton.mix_order_reduction": False}
+
 
 class Objective(nn.Module):
     """The model with its loss, so that both are in the compiled graph and under DDP."""
@@ -45,7 +48,7 @@ class Trainer:
 
         self.objective: nn.Module = Objective(model, self.device)
         if self.device.compiled:
-            self.objective.compile(fullgraph=True, dynamic=False)
+            self.objective.compile(fullgraph=True, dynamic=False, options=COMPILER_OPTIONS)
         if world.size > 1:
             self.objective = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
 
