@@ -84,6 +84,17 @@ def test_nan_weights_stop_every_rank_and_the_last_good_checkpoint_stays():
     assert Path("run/loss.png").exists()
 
 
+def test_a_lull_in_a_divergence_does_not_push_out_the_last_good_checkpoint(monkeypatch):
+    step = Trainer.step
+
+    def wild(self, number, *rest):
+        return step(self, number, *rest) + 100 * (number >= 15 and number % 10 != 0)
+
+    monkeypatch.setattr(Trainer, "step", wild)
+    train("run", train__tokens=128 * 99, train__keep_checkpoints=1, train__keep_best=False).ok(3)
+    assert (report("run")["diverged_at"], saved_steps("run")) == (15, [10])
+
+
 def test_an_fp16_overflow_is_a_skipped_step_and_the_scale_is_saved(monkeypatch):
     train("run", "--stop-after", 4, train__precision="fp16").ok()
     before, step = weights("run"), Optimizer.step

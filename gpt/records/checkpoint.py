@@ -93,9 +93,11 @@ def best(run: RunFolder) -> Path | None:
     return min(scored)[1] if scored else None
 
 
-def prune(run: RunFolder, keep: int, keep_best: bool) -> None:
-    spared = best(run) if keep_best else None
-    _delete(run, [folder for folder in run.checkpoints()[keep:] if folder != spared])
+def prune(run: RunFolder, keep: int, keep_best: bool, good_until: int) -> None:
+    """Later checkpoints may yet turn out to have diverged, so the last good one stays too."""
+    good = next((folder for folder, m in _manifests(run) if m.step <= good_until), None)
+    spared = {good, best(run) if keep_best else None}
+    _delete(run, [folder for folder in run.checkpoints()[keep:] if folder not in spared])
 
 
 def discard_from(run: RunFolder, step: int) -> None:

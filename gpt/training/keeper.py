@@ -37,7 +37,7 @@ class Keeper:
     def log(self, steps: list[StepMetrics]) -> None: ...
 
     def save(
-        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], *, prune: bool
+        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], good_until: int
     ) -> None: ...
 
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None: ...
@@ -71,7 +71,7 @@ class FolderKeeper(Keeper):
         self.folder.log(steps)
 
     def save(
-        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], *, prune: bool
+        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], good_until: int
     ) -> None:
         """Copy the state to the host, and write it while a GPU carries on."""
         self.saving.result()
@@ -90,8 +90,8 @@ class FolderKeeper(Keeper):
                     (partial / METRICS_FILE).write_text(to_lines(history))
                     checkpoint.seal(partial, manifest)
             checkpoint.update_links(self.folder)
-            if prune:
-                checkpoint.prune(self.folder, config.train.keep_checkpoints, config.train.keep_best)
+            keep, keep_best = config.train.keep_checkpoints, config.train.keep_best
+            checkpoint.prune(self.folder, keep, keep_best, good_until)
 
         self.saving = self.writer.submit(write)
         if trainer.device.target.type == "cpu":  # where nothing was copied

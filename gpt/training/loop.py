@@ -138,7 +138,7 @@ def probe_batch(run: Run) -> Tensor:
 
 
 def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
-    """A state that may be diverging is saved only on the way out, and pushes out no good one."""
+    """A state that may be diverging is saved only on the way out."""
     val_loss = run.history[-1].val_loss if run.history else None
     is_good = run.watch.is_healthy and (val_loss is None or math.isfinite(val_loss))
     if (is_good or is_leaving) and not run.watch.diverged_at:
@@ -149,7 +149,8 @@ def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
             step=run.step,
             val_loss=val_loss,
         )
-        run.keeper.save(run.trainer, manifest, run.history, prune=is_good)
+        first_doubt = min(run.watch.bad_steps, default=run.step + 1 if is_good else run.step)
+        run.keeper.save(run.trainer, manifest, run.history, first_doubt - 1)
 
 
 def prefetch(file: TokenFile, config: Config, rows: range, steps: range) -> Generator[Tensor]:
