@@ -21,7 +21,7 @@ from gpt.inference.sampling import Sampling, choose, generate
 
 
 def evaluate(*args):
-    return strict_json(gptlab("eval", *args, "--json").ok().out)
+    return strict_json(gptlab("eval", *args, "--device=cpu", "--json").ok().out)
 
 
 def test_eval_repeats_the_reports_number_on_any_number_of_ranks():
@@ -29,7 +29,7 @@ def test_eval_repeats_the_reports_number_on_any_number_of_ranks():
     for model in ("run", "run/checkpoints/latest"):
         result = evaluate(model, "datasets/tiny")
         assert (result["test_loss"], result["test_tokens"]) == (report("run")["test_loss"], 1024)
-    shared = strict_json(run_ranks(2, "eval", "run", "datasets/tiny", "--json").out)
+    shared = strict_json(run_ranks(2, "eval", "run", "datasets/tiny", "--device=cpu", "--json").out)
     assert shared["test_loss"] == pytest.approx(result["test_loss"], abs=1e-3)
     gptlab("eval", "run", "datasets/tiny", "--start=0", "--tokens=1e9").refused("past the end")
 

@@ -33,7 +33,7 @@ device_option = click.option(
 @click.option(
     "--precision",
     type=click.Choice(["auto", "bf16", "fp16", "fp32"]),
-    help="Default: the run's own setting, and fp32 for other models.",
+    help="Default: the run's own, and fp32 for other models.",
 )
 @json_option
 def evaluate(
@@ -51,16 +51,15 @@ def evaluate(
     from gpt.inference.loading import load_model
     from gpt.records.checkpoint import newest_manifest
     from gpt.records.run_folder import RunFolder
-    from gpt.training.evaluate import evaluate
+    from gpt.training.evaluate import evaluate, own_precision
     from gpt.training.world import join_world
 
     run = newest_manifest(RunFolder(like)) if like else None
     if like and not run:
         raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
     loaded = load_model(model)
-    precision = precision or (loaded.manifest.config.train.precision if loaded.manifest else "fp32")
-    how = TrainConfig.model_validate({"device": device, "precision": precision, "compile": False})
-    with join_world(how) as world:
+    how = {"device": device, "precision": precision or own_precision(loaded), "compile": False}
+    with join_world(TrainConfig.model_validate(how)) as world:
         result = evaluate(loaded, folder, world, like=run, start=start, tokens=tokens)
     if world.rank > 0:
         return
@@ -108,13 +107,13 @@ def sample(
     from gpt.data.tokenizer import load_tokenizer
     from gpt.inference.loading import load_model
     from gpt.inference.sampling import Sampling, stream_text
-    from gpt.training.device import open_device
+    from gpt.training.device import choose_device
 
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise UserError("--prompt is not UTF-8 text. Convert it, with iconv for example.")
     loaded = load_model(model)
     tokenizer = load_tokenizer(loaded.tokenizer)
-    target = open_device(TrainConfig.model_validate({"device": device, "compile": False})).target
+    target = choose_device(TrainConfig.model_validate({"device": device, "compile": False})).target
     how = Sampling(max_tokens, temperature, top_k, top_p, seed)
     click.echo(printable(prompt), nl=False)
     for text in stream_text(loaded.model.to(target), tokenizer, prompt, how):

@@ -1,7 +1,8 @@
 """Loss on held-out tokens. It runs eagerly, so it never makes the training step recompile."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +31,19 @@ class HeldOutLoss:
         )
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """So that a loss in fp32 is the same number on any device."""
+    earlier = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)
+
+
 @torch.no_grad()
+@_without_tf32()
 def loss_sums(
     model: GPT,
     file: TokenFile,

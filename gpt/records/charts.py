@@ -92,7 +92,7 @@ def draw_probes(path: Path, probed: dict[int, list[LayerProbe]]) -> None:
         Normalize(0.5, len(layers) + 0.5), colormaps["viridis"].resampled(len(layers))
     )
     with figure(path, 11, 3.6) as canvas:
-        panels = canvas.subplots(1, len(PROBES))
+        panels = canvas.subplots(1, len(PROBES), sharex=True)
         for axes, (key, title) in zip(panels, PROBES.items()):
             values = np.array([[getattr(probe, key) for probe in layer] for layer in layers])
             for number, line in enumerate(values, 1):

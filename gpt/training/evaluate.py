@@ -30,6 +30,14 @@ class Evaluation(BaseModel):
     precision: str
 
 
+def own_precision(loaded: LoadedModel) -> str:
+    """What repeats a run's number. A GPU's `auto` stays `auto`: a CPU would crawl in bf16."""
+    report = loaded.report()
+    if loaded.manifest is None or (report and report.precision == "fp32"):
+        return "fp32"
+    return loaded.manifest.config.train.precision
+
+
 def evaluate(
     loaded: LoadedModel,
     folder: Path,
