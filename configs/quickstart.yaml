@@ -8,8 +8,8 @@ data:
   dataset: builtin-bytes
   tokenizer: bytes
 train:
-  tokens: 819_200
+  tokens: 512_000
   batch_size: 16
   microbatch_size: 16
   learning_rate: 4e-3
-  checkpoint_interval: 400
+  checkpoint_interval: 250
