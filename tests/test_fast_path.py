@@ -56,6 +56,8 @@ def split_into_small_buckets():
 
 def test_compiled_ranks_match_an_eager_process():
     settings = {"train__microbatch_size": 2, "model__n_layers": 1, "train__loss_chunk": 0}
+    settings |= {"train__optimizer": "muon", "model__positions": "rotary", "model__qk_norm": True}
+    settings |= {"model__feed_forward": "swiglu", "model__logit_cap": 9}
     command = train_args("ranks", train__compile=True, **settings)
     run_ranks(2, *command, before=split_into_small_buckets)
     train("alone", **settings).ok()
@@ -74,13 +76,16 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize(
+    "switches", [[], ["train.optimizer=muon", "model.positions=rotary", "model.logit_cap=9"]]
+)
 @pytest.mark.parametrize(("precision", "chunk"), [("fp32", 0), ("fp16", 24), ("bf16", 0)])
-def test_a_step_reads_nothing_back_and_stays_on_its_device(precision, chunk, monkeypatch):
+def test_a_step_reads_nothing_back_and_stays_on_its_device(precision, chunk, switches, monkeypatch):
     """The meta device has no values, so any read by the host raises."""
     monkeypatch.setattr(Device, "autocast", lambda self: torch.autocast("cpu", enabled=False))
     # Only the choice of kernel is bypassed: torch has no fused AdamW for this device.
     monkeypatch.setattr(optimizer, "adamw", lambda *args, **guards: seen.append(guards))
-    config, seen = load_config("tiny", ["train.microbatch_size=4"]), []
+    config, seen = load_config("tiny", ["train.microbatch_size=4", *switches]), []
     world = World(Device(torch.device("meta"), "meta", precision, False, chunk))
     trainer, batch = Trainer(empty_model(config.model), config, world), random_ids(8, 17)
     with Recorder() as recorder:

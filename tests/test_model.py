@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support.formulas import NORM_FORMULAS
 from support.reference import as_transformers, random_ids, random_model, small_config
 from torch.nn import functional as F
 
@@ -13,27 +14,6 @@ from gpt.model.loss import head_loss, token_losses
 from gpt.model.norms import NORMS
 
 EPS = 1e-3
-
-
-def layernorm(x, p):
-    deviation = (x.var(-1, correction=0, keepdim=True) + EPS).sqrt()
-    return (x - x.mean(-1, keepdim=True)) / deviation * p["weight"] + p["bias"]
-
-
-def rmsnorm(x, p):
-    return x / ((x**2).mean(-1, keepdim=True) + EPS).sqrt() * p["weight"]
-
-
-FORMULAS = {
-    "handrolled_layernorm": layernorm,
-    "pytorch_layernorm": layernorm,
-    "handrolled_rmsnorm": rmsnorm,
-    "pytorch_rmsnorm": rmsnorm,
-    "shifted_rmsnorm": lambda x, p: rmsnorm(x, p) + p["bias"],
-    "dyt": lambda x, p: p["weight"] * (p["alpha"] * x).tanh() + p["bias"],
-    "derf": lambda x, p: p["weight"] * (p["alpha"] * x + p["offset"]).erf() + p["bias"],
-    "no_norm": lambda x, p: x,
-}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +48,7 @@ def test_a_norm_and_its_gradients_follow_its_formula(name, spread):
     }
     upstream = torch.randn(3, 5, 24)
 
-    ours, theirs = norm(x), FORMULAS[name](exact["x"], exact)
+    ours, theirs = norm(x), NORM_FORMULAS[name](exact["x"], exact, EPS)
     found = [ours, *torch.autograd.grad(ours, [x, *norm.parameters()], upstream)]
     wanted = [theirs, *torch.autograd.grad(theirs, list(exact.values()), upstream.double())]
     for a, b in zip(found, wanted, strict=True):

@@ -48,6 +48,8 @@ class ModelConfig(Section):
     """Dropout on the embeddings, the attention weights and each block's two outputs."""
     qkv_bias: bool = False
     """Give the query, key and value projections a bias."""
+    bias: bool = True
+    """Give the blocks' other linear layers a bias."""
     tie_weights: bool = False
     """Use the token embeddings as the head. Best with `init: gpt2`."""
     norm_type: Name = "handrolled_layernorm"
@@ -58,15 +60,25 @@ class ModelConfig(Section):
     """`pre` is x + F(Norm(x)), and `peri` is x + Norm(F(Norm(x)))."""
     qk_norm: bool = False
     """Put each head's queries and keys through an RMSNorm, whatever the `norm_type`."""
+    positions: Name = "learned"
+    """`learned` embeddings, or `rotary`."""
+    rotary_base: Annotated[float, Field(gt=1)] = 10_000.0
+    """About the longest rotary wavelength, over 2π."""
+    feed_forward: Name = "gelu"
+    """`gelu`, `squared_relu` or `swiglu`, each with about as many weights."""
+    logit_cap: Positive | None = None
+    """Turn each logit z into cap × tanh(z / cap)."""
     init: Name = "pytorch"
     """How weights start: `pytorch` or `gpt2`."""
+    zero_init: bool = False
+    """Start the two projections into the residual stream at zero."""
 
     @property
     def head_dim(self) -> int:
         return self.emb_dim // self.n_heads
 
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
+    def _heads_fit(self) -> Self:
         if self.emb_dim % self.n_heads:
             fits = [n for n in range(1, 65) if self.emb_dim % n == 0]
             raise ConflictError(
@@ -74,6 +86,12 @@ class ModelConfig(Section):
                 f"Head counts that do: {', '.join(map(str, fits))}.",
                 "model.n_heads",
                 "model.emb_dim",
+            )
+        if self.positions == "rotary" and self.head_dim % 2:
+            raise ConflictError(
+                f"model.positions is rotary, which needs heads of an even width, not "
+                f"{self.head_dim}. Change model.emb_dim or model.n_heads.",
+                "model.positions",
             )
         return self
 
@@ -117,8 +135,22 @@ class TrainConfig(Section):
     """Sequences per step, over all ranks."""
     microbatch_size: Annotated[Count, FREE] = 12
     """The most sequences that one rank takes at once."""
+    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
+    """`adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     learning_rate: NotNegative = 1.4e-3
-    """The schedule's peak."""
+    """AdamW's peak rate."""
+    embedding_learning_rate: NotNegative | None = None
+    """The peak rate of the embeddings, and so of a tied head. Left out: `learning_rate`."""
+    head_learning_rate: NotNegative | None = None
+    """The peak rate of an untied head. Left out: `learning_rate`."""
+    muon_learning_rate: NotNegative = 0.02
+    """Muon's peak rate."""
+    muon_momentum: ShareBelowOne = 0.95
+    """Muon's Nesterov momentum."""
+    schedule: Annotated[Literal["cosine", "warmup_hold_decay"], AnyCase] = "cosine"
+    """After the warm-up: half a `cosine`, or for `warmup_hold_decay` a hold and a straight fall."""
+    decay_fraction: Share = 0.4
+    """The share of steps over which `warmup_hold_decay` falls."""
     final_lr_fraction: Share = 0.1
     """The last step's rate, as a share of the peak."""
     warmup_fraction: Share = 0.05
@@ -129,6 +161,8 @@ class TrainConfig(Section):
     """AdamW's decay of the gradient's square."""
     weight_decay: NotNegative = 0.01
     """Decoupled weight decay."""
+    weight_decay_on: Annotated[Literal["all", "matrices"], AnyCase] = "all"
+    """`all`, or `matrices`, which leaves out norms, biases and embeddings."""
     clipping_max_norm: Positive | None = 3.5
     """A longer gradient is scaled down to this norm. `null` turns clipping off."""
     divergence_patience: Count = 30

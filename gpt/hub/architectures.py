@@ -6,20 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from gpt.config import ModelConfig
-from gpt.model.layouts import GPT2, SHAPE_KEYS, Weights, gpt2_settings
+from gpt.model.feed_forward import hidden_width
+from gpt.model.layouts import GPT2, LLAMA, SHAPE_KEYS, Weights, gpt2_settings, with_zero_biases
 from gpt.model.transformer import GPT
 
 CODE_FILE = "modeling_gptlab.py"
 # In order of dependence. Between them they may import only each other, and ModelConfig as a type.
 BUNDLED = (
     "model/norms.py",
+    "model/positions.py",
     "model/attention.py",
     "model/feed_forward.py",
     "model/transformer.py",
     "hub/remote_code.py",
 )
 # Keys that any class can hold, or that do not change what the weights compute.
-NEUTRAL_KEYS = {*SHAPE_KEYS, "drop_rate", "init", "qkv_bias"}
+NEUTRAL_KEYS = {*SHAPE_KEYS, "drop_rate", "init", "zero_init", "qkv_bias", "bias", "rotary_base"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,14 @@ def architecture(model: GPT) -> Architecture:
     config, weights = model.config, dict(model.state_dict())
     if _is_only(config, norm_type=("handrolled_layernorm", "pytorch_layernorm")):
         return _as_gpt2(config, weights)
+    if _is_only(
+        config,
+        norm_type=("handrolled_rmsnorm", "pytorch_rmsnorm"),
+        positions=("rotary",),
+        feed_forward=("swiglu",),
+        qk_norm=(False,) if config.bias else (False, True),  # Qwen3's feed-forward has no bias
+    ):
+        return _as_llama(config, weights)
     return _as_remote_code(config, weights)
 
 
@@ -46,11 +56,33 @@ def _is_only(config: ModelConfig, **allowed: tuple[object, ...]) -> bool:
 
 
 def _as_gpt2(config: ModelConfig, weights: Weights) -> Architecture:
-    for layer in range(config.n_layers):
-        qkv = weights[f"blocks.{layer}.attention.qkv.weight"]
-        weights.setdefault(f"blocks.{layer}.attention.qkv.bias", qkv.new_zeros(len(qkv)))
     settings = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    weights = with_zero_biases(weights, ".attention.", ".feed_forward.")
     return Architecture(settings | gpt2_settings(config), GPT2.write(weights))
+
+
+def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
+    family, attention_bias = "Qwen3" if config.qk_norm else "Llama", config.bias or config.qkv_bias
+    settings = {
+        "model_type": family.lower(),
+        "architectures": [f"{family}ForCausalLM"],
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": config.context_length,
+        "hidden_size": config.emb_dim,
+        "intermediate_size": hidden_width(config),
+        "num_hidden_layers": config.n_layers,
+        "num_attention_heads": config.n_heads,
+        "num_key_value_heads": config.n_heads,
+        "head_dim": config.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rotary_base,
+        "attention_bias": attention_bias,
+        "mlp_bias": config.bias,
+        "tie_word_embeddings": config.tie_weights,
+    }
+    weights = with_zero_biases(weights, ".attention.") if attention_bias else weights
+    return Architecture(settings, LLAMA.write(weights))
 
 
 def _as_remote_code(config: ModelConfig, weights: Weights) -> Architecture:

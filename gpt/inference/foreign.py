@@ -14,7 +14,8 @@ from gpt.config.loading import complaint
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.tokenizer import gpt2_words
 from gpt.errors import UserError, check_format, first_line
-from gpt.model.layouts import BOOK, GPT2, SHAPE_KEYS, Weights
+from gpt.model.build import empty_model
+from gpt.model.layouts import BOOK, GPT2, SHAPE_KEYS, STOCK_LAYOUTS, Weights, with_zero_biases
 from gpt.model.weights import read_tensors
 
 CONFIG_FILES = ("model.json", "config.json")
@@ -70,17 +71,16 @@ def _from_export(
     note = settings[EXPORT_KEY]
     check_format(path, note["format"], EXPORT_FORMAT)
     config = ModelConfig.model_validate(note["model"])
-    if settings["model_type"] == "gpt2":
-        # The export's Q, K and V biases are zero, unless it was trained further elsewhere.
-        biases = [key for key in weights if key.endswith("c_attn.bias")]
-        has_bias = config.qkv_bias or any(weights[key].any() for key in biases)
-        config = config.model_copy(update={"qkv_bias": has_bias})
-        weights = GPT2.read(
-            {k: v for k, v in weights.items() if has_bias or k not in biases}, config
-        )
-    else:
-        weights = {key.removeprefix("model."): tensor for key, tensor in weights.items()}
-    return config, note["tokenizer"], weights
+    if (layout := STOCK_LAYOUTS.get(settings["model_type"])) is None:
+        return config, note["tokenizer"], {k.removeprefix("model."): v for k, v in weights.items()}
+
+    # A stock class may have biases that the model lacks. They are zero unless it was trained on.
+    biased = config.model_copy(update={"qkv_bias": True, "bias": True})
+    weights, own = layout.read(weights, biased), empty_model(config).state_dict()
+    added = {name for name in weights if name.endswith(".bias") and name not in own}
+    if any(weights[name].any() for name in added):
+        return biased, note["tokenizer"], with_zero_biases(weights, "blocks.")
+    return config, note["tokenizer"], {k: v for k, v in weights.items() if k not in added}
 
 
 def _from_gpt2(

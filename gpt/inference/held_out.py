@@ -58,7 +58,7 @@ def loss_sums(
     The batches are the same for any number of ranks, and only their owners change. Before each
     one, `carry_on` is told the share of the work that is done, and may end it.
     """
-    device = model.head_weight.device
+    device, cap = model.head_weight.device, model.config.logit_cap
     on_cpu = device.type == "cpu"
     rows = max(1, (2048 if on_cpu else 8192) // length)
     count = file.count_sequences(length, part)
@@ -73,8 +73,8 @@ def loss_sums(
         batch = torch.from_numpy(file.sequences(indices, length, part.start)).to(device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             features = model.features(batch[:, :-1]).flatten(0, 1)
-        targets = batch[:, 1:].flatten()
-        losses = token_losses(features, model.head_weight, targets, dtype, 256 if on_cpu else 2048)
+        targets, chunk = batch[:, 1:].flatten(), 256 if on_cpu else 2048
+        losses = token_losses(features, model.head_weight, targets, dtype, chunk, cap)
         means = losses.cpu().double().view(-1, length).mean(1)
         sums += torch.stack([torch.ones_like(means), means, means.square()]).sum(1)
     model.train(was_training)

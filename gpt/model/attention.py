@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from gpt.config import ModelConfig
 from gpt.model.norms import RMSNorm
+from gpt.model.positions import Turn
 
 
 class KVCache:
@@ -38,17 +39,17 @@ class Attention(nn.Module):
         self.n_heads = config.n_heads
         self.drop_rate = config.drop_rate
         self.qkv = nn.Linear(config.emb_dim, 3 * config.emb_dim, bias=config.qkv_bias)
-        self.out = nn.Linear(config.emb_dim, config.emb_dim)
+        self.out = nn.Linear(config.emb_dim, config.emb_dim, bias=config.bias)
         head_norm = HeadNorm if config.qk_norm else nn.Identity
         self.q_norm = head_norm(config.emb_dim // config.n_heads, config.norm_eps)
         self.k_norm = head_norm(config.emb_dim // config.n_heads, config.norm_eps)
 
-    def forward(self, x: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, turn: Turn, mask: Tensor | None, cache: KVCache | None) -> Tensor:
         q, k, v = (
             part.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)  # (B, H, T, D/H)
             for part in self.qkv(x).chunk(3, dim=-1)
         )
-        q, k = self.q_norm(q), self.k_norm(k)
+        q, k = turn(self.q_norm(q)), turn(self.k_norm(k))
         if cache is not None:
             k, v = cache.update(k, v, self.layer)
         dropout = self.drop_rate if self.training else 0.0

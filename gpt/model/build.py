@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError, suggest
+from gpt.model.feed_forward import FEED_FORWARDS, hidden_width
 from gpt.model.norms import NORMS
+from gpt.model.positions import POSITIONS
 from gpt.model.transformer import GPT
 
 Layer = nn.Linear | nn.Embedding
@@ -46,7 +48,12 @@ class Init(NamedTuple):
 INITS = {"pytorch": Init(_pytorch_init, 1.0), "gpt2": Init(_gpt2_init, 0.02)}
 
 # The registry behind each key of the model's config that names a choice.
-CHOICES: dict[str, Iterable[str]] = {"norm_type": NORMS, "init": INITS}
+CHOICES: dict[str, Iterable[str]] = {
+    "norm_type": NORMS,
+    "positions": POSITIONS,
+    "feed_forward": FEED_FORWARDS,
+    "init": INITS,
+}
 
 
 def check_choices(config: ModelConfig, origin: object = "The config") -> None:
@@ -73,6 +80,8 @@ def build_model(config: ModelConfig, seed: int) -> GPT:
             for name, tensor in layer.named_parameters(prefix):
                 rng = torch.Generator().manual_seed(derive_seed(seed, name))
                 init.draw(tensor, name, layer, config, rng)
+                if config.zero_init and prefix.endswith(".out"):
+                    tensor.zero_()
     for scale in model.embedding_scale.parameters():
         # DyT's √d is meant for embeddings of deviation 0.02, and would saturate larger ones.
         scale.fill_(math.sqrt(config.emb_dim) * 0.02 / init.embedding_deviation)
@@ -103,5 +112,6 @@ def count_parameters(config: ModelConfig) -> int:
 def flops_per_token(config: ModelConfig) -> int:
     """Forward and backward: 6 per weight in a matrix product, plus attention over the context."""
     layers, width = config.n_layers, config.emb_dim
-    weights = 12 * layers * width**2 + config.vocab_size * width
+    feed_forward = (FEED_FORWARDS[config.feed_forward].inputs + 1) * hidden_width(config)
+    weights = (layers * (4 * width + feed_forward) + config.vocab_size) * width
     return 6 * weights + 12 * layers * width * config.context_length

@@ -31,6 +31,15 @@ def gpt2_settings(config: ModelConfig) -> dict[str, Any]:
     return settings | dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.drop_rate)
 
 
+def with_zero_biases(weights: Weights, *within: str) -> Weights:
+    """Fill in the missing biases of the linear layers whose names contain one of `within`."""
+    return {
+        name.removesuffix("weight") + "bias": tensor.new_zeros(len(tensor))
+        for name, tensor in weights.items()
+        if tensor.ndim == 2 and any(part in name for part in within)
+    } | weights
+
+
 @dataclass(frozen=True)
 class Layout:
     blocks: str
@@ -85,6 +94,24 @@ GPT2 = Layout(
     },
     transposed=True,
 )
+
+# Qwen3 is the same, with QK-norm.
+LLAMA = Layout(
+    "model.layers",
+    {"token_embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"},
+    {
+        "attention_norm": "input_layernorm",
+        "attention.qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+        "attention.q_norm": "self_attn.q_norm",
+        "attention.k_norm": "self_attn.k_norm",
+        "attention.out": "self_attn.o_proj",
+        "feed_forward_norm": "post_attention_layernorm",
+        "feed_forward.up": "mlp.gate_proj mlp.up_proj",
+        "feed_forward.out": "mlp.down_proj",
+    },
+)
+
+STOCK_LAYOUTS = {"gpt2": GPT2, "llama": LLAMA, "qwen3": LLAMA}
 
 # "Build a Large Language Model (from Scratch)"
 BOOK = Layout(

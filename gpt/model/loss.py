@@ -6,18 +6,26 @@ taken from logits to gradients in one reused buffer and then forgotten.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from gpt.model.transformer import soft_cap
 
 # Half-precision matrix products are much slower when a side is not a multiple of this.
 ALIGNMENT = 64
 
 
 def head_loss(
-    features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, dtype: torch.dtype, chunk: int
+    features: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype,
+    chunk: int,
+    cap: float | None = None,
 ) -> Tensor:
     """`scale` times the summed loss of (N, D) features, `chunk` rows at a time (0: all at once).
 
@@ -27,8 +35,8 @@ def head_loss(
     vocabulary = len(head)
     features, head = features.to(dtype), _padded(head, dtype)
     if chunk:
-        return _ChunkedLoss.apply(features, head, targets, scale, vocabulary, chunk)
-    logits = (features @ head.T).float()
+        return _ChunkedLoss.apply(features, head, targets, scale, vocabulary, chunk, cap)
+    logits = soft_cap((features @ head.T).float(), cap)
     padding = torch.arange(len(head), device=head.device) >= vocabulary
     logits = logits.masked_fill(padding, -torch.inf)
     return scale * F.cross_entropy(logits, targets, reduction="sum")
@@ -36,11 +44,17 @@ def head_loss(
 
 @torch.no_grad()
 def token_losses(
-    features: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, chunk: int
+    features: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    dtype: torch.dtype,
+    chunk: int,
+    cap: float | None = None,
 ) -> Tensor:
     """The (N,) fp32 loss of each row."""
-    chunks = _softmax_chunks(features.to(dtype), _padded(head, dtype), targets, len(head), chunk)
-    return torch.cat([losses for _, losses, _, _ in chunks])
+    padded = _padded(head, dtype)
+    chunks = _softmax_chunks(features.to(dtype), padded, targets, len(head), chunk, cap)
+    return torch.cat([softmax.losses for softmax in chunks])
 
 
 def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
@@ -50,35 +64,54 @@ def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
     return F.pad(head.to(dtype), (0, 0, 0, -len(head) % ALIGNMENT))
 
 
-def _softmax_chunks(
-    features: Tensor, head: Tensor, targets: Tensor, vocabulary: int, chunk: int
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Yield rows, their losses, and their softmax as a (V, rows) numerator and a denominator.
+class _Softmax(NamedTuple):
+    """Of a chunk of rows. With the vocabulary first, a CPU makes logits almost twice as fast."""
 
-    With the vocabulary first, a CPU makes the logits almost twice as fast.
-    """
+    rows: slice
+    losses: Tensor
+    exps: Tensor  # (V, rows)
+    total: Tensor
+    slope: Tensor | None  # of the soft cap
+
+
+def _softmax_chunks(
+    features: Tensor, head: Tensor, targets: Tensor, vocabulary: int, chunk: int, cap: float | None
+) -> Iterator[_Softmax]:
     buffer = features.new_empty(len(head) * min(chunk, len(features)))
     for start in range(0, len(features), chunk):
         rows = slice(start, start + chunk)
         part = features[rows]
         space = buffer[: len(head) * len(part)].view(len(head), -1)
         logits = torch.mm(head, part.T, out=space).float()
+        slope = None
+        if cap:
+            slope = 1 - logits.div_(cap).tanh_().square()
+            logits *= cap
         logits[vocabulary:].fill_(-torch.inf)
         logits -= logits.amax(0)
         chosen = logits.gather(0, targets[None, rows])[0]
         total = logits.exp_().sum(0)
-        yield rows, total.log() - chosen, logits, total
+        yield _Softmax(rows, total.log() - chosen, logits, total, slope)
 
 
 def _loss_and_gradients(
-    features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocabulary: int, chunk: int
+    features: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    scale: Tensor,
+    vocabulary: int,
+    chunk: int,
+    cap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     loss = scale.new_zeros(())
     d_features = features.new_empty(features.shape)
     d_head = head.new_zeros(head.shape, dtype=torch.float32)
-    for rows, losses, exps, total in _softmax_chunks(features, head, targets, vocabulary, chunk):
+    chunks = _softmax_chunks(features, head, targets, vocabulary, chunk, cap)
+    for rows, losses, exps, total, slope in chunks:
         loss += losses.sum()
         exps.scatter_add_(0, targets[None, rows], -total[None])
+        if slope is not None:
+            exps *= slope
         d_logits = exps.mul_(scale / total).to(head.dtype)
         torch.mm(d_logits.T, head, out=d_features[rows])
         if head.dtype == d_head.dtype:
@@ -109,4 +142,4 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         d_features, d_head = ctx.saved_tensors
         d_head = d_head * d_loss if torch.compiler.is_compiling() else d_head.mul_(d_loss)
-        return d_features * d_loss, d_head, None, None, None, None
+        return d_features * d_loss, d_head, None, None, None, None, None

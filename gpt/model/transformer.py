@@ -12,15 +12,15 @@ from gpt.config import ModelConfig
 from gpt.model.attention import Attention, KVCache
 from gpt.model.feed_forward import FeedForward
 from gpt.model.norms import NORMS
+from gpt.model.positions import POSITIONS, Turn
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
     return NORMS[config.norm_type](config.emb_dim, config.norm_eps)
 
 
-def make_embedding(rows: int, width: int) -> nn.Embedding:
-    """Blank, as `build_model` fills it. Drawing on the meta device would load torch's compiler."""
-    return nn.Embedding.from_pretrained(torch.zeros(rows, width), freeze=False)
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(logits / cap) if cap else logits
 
 
 class Block(nn.Module):
@@ -35,8 +35,8 @@ class Block(nn.Module):
         self.after_feed_forward = make_norm(config) if is_peri else nn.Identity()
         self.dropout = nn.Dropout(config.drop_rate)
 
-    def forward(self, x: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
-        update = self.attention(self.attention_norm(x), mask, cache)
+    def forward(self, x: Tensor, turn: Turn, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        update = self.attention(self.attention_norm(x), turn, mask, cache)
         x = x + self.dropout(self.after_attention(update.type_as(x)))
         update = self.feed_forward(self.feed_forward_norm(x))
         return x + self.dropout(self.after_feed_forward(update.type_as(x)))
@@ -56,8 +56,10 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         width, vocabulary = config.emb_dim, config.vocab_size
-        self.token_embedding = make_embedding(vocabulary, width)
-        self.position_embedding = make_embedding(config.context_length, width)
+        # Blank, as `build_model` fills it. Drawing on the meta device would load torch's compiler.
+        blank = torch.zeros(vocabulary, width)
+        self.token_embedding = nn.Embedding(vocabulary, width, _weight=blank)
+        self.position_embedding = POSITIONS[config.positions](config)
         is_scaled = getattr(NORMS[config.norm_type], "scales_embeddings", False)
         self.embedding_scale = Scale() if is_scaled else nn.Identity()
         self.dropout = nn.Dropout(config.drop_rate)
@@ -87,14 +89,14 @@ class GPT(nn.Module):
         if mask is None and past:
             mask = seen <= seen[past:, None]
 
-        x = self.token_embedding(ids) + self.position_embedding(positions)
+        x, turn = self.position_embedding.place(self.token_embedding(ids), positions)
         x = self.dropout(self.embedding_scale(x))
         for block in self.blocks:
-            x = block(x, mask, cache)
+            x = block(x, turn, mask, cache)
         return self.final_norm(x)
 
     def logits(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.head_weight)
+        return soft_cap(F.linear(features, self.head_weight), self.config.logit_cap)
 
     @property
     def head_weight(self) -> Tensor:

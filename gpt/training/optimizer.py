@@ -1,5 +1,6 @@
 """From gradients to new weights, with no decision taken on the host."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -8,8 +9,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from gpt.config import TrainConfig
+from gpt.model.feed_forward import FEED_FORWARDS
 from gpt.model.transformer import GPT
 from gpt.training.device import Device
+from gpt.training.muon import Muon
+from gpt.training.world import World
 
 
 class LossScaler:
@@ -39,8 +43,16 @@ class AdamW:
     The state is made now and not at the first step, so that resuming is only a copy into place.
     """
 
-    def __init__(self, parameters: dict[str, Tensor], config: TrainConfig, device: Device) -> None:
-        self.parameters, self.config, self.device = parameters, config, device
+    def __init__(
+        self,
+        parameters: dict[str, Tensor],
+        rate: float,
+        decay: float,
+        config: TrainConfig,
+        device: Device,
+    ) -> None:
+        self.parameters, self.rate, self.decay = parameters, rate, decay
+        self.config, self.device = config, device
         self.state = {
             "exp_avg": [torch.zeros_like(tensor) for tensor in parameters.values()],
             "exp_avg_sq": [torch.zeros_like(tensor) for tensor in parameters.values()],
@@ -62,10 +74,10 @@ class AdamW:
             self.state["exp_avg_sq"],
             [],
             self.state["step"],
-            lr=self.config.learning_rate * lr_factor,
+            lr=self.rate * lr_factor,
             beta1=self.config.adam_beta1,
             beta2=self.config.adam_beta2,
-            weight_decay=self.config.weight_decay,
+            weight_decay=self.decay,
             eps=1e-8,
             amsgrad=False,
             maximize=False,
@@ -78,14 +90,42 @@ def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     return [cast(Tensor, tensor.grad) for tensor in weights]
 
 
+def _groups(model: GPT, config: TrainConfig, world: World) -> list[AdamW | Muon]:
+    """Sort the parameters by how they are updated."""
+    for_muon: dict[str, Tensor] = {}
+    for_adamw: dict[tuple[float, float], dict[str, Tensor]] = defaultdict(dict)
+    own_rates = {
+        "token_embedding.weight": config.embedding_learning_rate,
+        "position_embedding.weight": config.embedding_learning_rate,
+        "head.weight": config.head_learning_rate,
+    }
+    for name, tensor in model.named_parameters():
+        is_matrix = tensor.ndim == 2 and "embedding" not in name
+        if config.optimizer == "muon" and is_matrix and name.startswith("blocks."):
+            for_muon[name] = tensor
+            continue
+        rate = own_rates.get(name)
+        decay = config.weight_decay if is_matrix or config.weight_decay_on == "all" else 0.0
+        for_adamw[config.learning_rate if rate is None else rate, decay][name] = tensor
+
+    groups: list[AdamW | Muon] = [
+        AdamW(members, *key, config, world.device) for key, members in for_adamw.items()
+    ]
+    if for_muon:
+        stacks = {"qkv": 3, "up": FEED_FORWARDS[model.config.feed_forward].inputs, "out": 1}
+        parts = {name: stacks[name.split(".")[-2]] for name in for_muon}
+        groups.append(Muon(for_muon, parts, config, world))
+    return groups
+
+
 class Optimizer:
     """Unscale, clip and update in one pass, or skip a gradient that is not finite."""
 
-    def __init__(self, model: GPT, config: TrainConfig, device: Device) -> None:
+    def __init__(self, model: GPT, config: TrainConfig, world: World) -> None:
         self.config = config
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self.scaler = LossScaler(device)
-        self.groups = [AdamW(self.parameters, config, device)]
+        self.scaler = LossScaler(world.device)
+        self.groups = _groups(model, config, world)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by the names that they have in a checkpoint."""

@@ -37,16 +37,22 @@ class Plan:
 
     @property
     def warmup_steps(self) -> int:
+        return self._share_of_steps(self.train.warmup_fraction)
+
+    def _share_of_steps(self, fraction: float) -> int:
         # In decimal, as it was typed: in binary, 0.29 x 100 is just under 29.
-        return math.floor(Fraction(str(self.train.warmup_fraction)) * self.steps)
+        return math.floor(Fraction(str(fraction)) * self.steps)
 
     def lr_factor(self, step: int) -> float:
-        """The share of the peak rate at `step` (from 1): a linear rise, then half a cosine."""
+        """The share of the peak rate at `step` (from 1): a linear rise, then the schedule."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
-        progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
-        floor = self.train.final_lr_fraction
-        return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+        floor, rest = self.train.final_lr_fraction, self.steps - self.warmup_steps
+        if self.train.schedule == "cosine":
+            progress = (step - self.warmup_steps) / rest
+            return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+        falling = min(rest, self._share_of_steps(self.train.decay_fraction))
+        return floor + (1 - floor) * (min(1, (self.steps - step) / falling) if falling else 1)
 
     def disk_needed(self, first_step: int = 0, last_step: int | None = None, kept: int = 0) -> int:
         """The most bytes that these steps add to a folder that has `kept` checkpoints already."""
@@ -56,7 +62,7 @@ class Plan:
         # An old checkpoint is deleted only once its successor is safe.
         at_once = self.train.keep_checkpoints + self.train.keep_best + 1
         metrics = 200 * last_step
-        checkpoint = 12 * self.parameters + metrics  # fp32 weights and two moments
+        checkpoint = 12 * self.parameters + metrics  # fp32 weights and up to two moments
         return min(saves, max(1, at_once - kept)) * checkpoint + metrics + 2**20
 
 

@@ -20,7 +20,8 @@ def probe(model: GPT, batch: Tensor, device: Device) -> list[LayerProbe]:
         hook.remove()
 
     scale = features.new_tensor(1 / len(features))
-    loss = head_loss(features, model.head_weight, batch[:, 1:].flatten(), scale, torch.float32, 256)
+    targets, cap = batch[:, 1:].flatten(), model.config.logit_cap
+    loss = head_loss(features, model.head_weight, targets, scale, torch.float32, 256, cap)
     # autograd.grad fills no .grad, so neither the optimizer nor DDP notices.
     gradients = iter(torch.autograd.grad(loss, list(model.blocks.parameters())))
     probes = []

@@ -11,7 +11,7 @@ from gpt.records.run_folder import RunFolder
 from gpt.training.world import World
 
 # These describe how a model is trained, and not what its weights compute.
-NOT_INHERITED = {"drop_rate", "init"}
+NOT_INHERITED = {"drop_rate", "init", "zero_init"}
 
 
 def inherit(config: Config, source: ModelConfig | None = None) -> Config:

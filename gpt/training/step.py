@@ -27,12 +27,12 @@ class Objective(nn.Module):
     def __init__(self, model: GPT, device: Device) -> None:
         super().__init__()
         self.model = model
-        self.dtype, self.chunk = device.dtype, device.loss_chunk
+        self.dtype, self.chunk, self.cap = device.dtype, device.loss_chunk, model.config.logit_cap
 
     def forward(self, batch: Tensor, scale: Tensor) -> Tensor:
         features = self.model.features(batch[:, :-1]).flatten(0, 1)
-        targets = batch[:, 1:].flatten()
-        return head_loss(features, self.model.head_weight, targets, scale, self.dtype, self.chunk)
+        head, targets = self.model.head_weight, batch[:, 1:].flatten()
+        return head_loss(features, head, targets, scale, self.dtype, self.chunk, self.cap)
 
 
 class Trainer:
@@ -41,7 +41,7 @@ class Trainer:
     def __init__(self, model: GPT, config: Config, world: World) -> None:
         self.config, self.world, self.device = config, world, world.device
         self.model = model.to(self.device.target).train()
-        self.optimizer = Optimizer(model, config.train, self.device)
+        self.optimizer = Optimizer(model, config.train, world)
         count, self.microbatch = share_batch(config.train, world.size)
         share = count * self.microbatch
         self.rows = range(world.rank * share, (world.rank + 1) * share)

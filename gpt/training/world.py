@@ -52,6 +52,14 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, one after another, on the device."""
+        if self.size == 1:
+            return tensor
+        whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        dist.all_gather(list(whole.chunk(self.size)), tensor)
+        return whole
+
     def copy_from(self, source: int, tensor: Tensor) -> None:
         if self.size > 1:
             dist.broadcast(tensor, source)
