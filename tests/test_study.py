@@ -154,6 +154,13 @@ def test_arms_share_the_baselines_budget_unless_they_set_one():
     assert budgets == [20 * 42_240, 20 * 42_240, 99]
 
 
+def test_an_arm_can_extend_another_config_and_keeps_the_budget():
+    write("{a: {}, b: {extends: quickstart-modern}}", more="set: {train.batch_size: 4}")
+    (cell,) = load_study("s", Path()).arms["b"]
+    train = cell.config.train
+    assert (train.optimizer, train.batch_size, train.tokens) == ("muon", 4, 2560)
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

@@ -4,13 +4,17 @@ set: {train.tokens: 409_600, data.validation.tokens: 16_384, train.checkpoint_in
 seeds: [1, 2, 3, 4, 5]
 baseline: hand-layernorm
 control: true
+grid_seeds: 1
 arms:
   hand-layernorm: {model.norm_type: handrolled_layernorm}
   pytorch-layernorm: {model.norm_type: pytorch_layernorm}
   hand-rmsnorm: {model.norm_type: handrolled_rmsnorm}
   pytorch-rmsnorm: {model.norm_type: pytorch_rmsnorm}
-  dyt: {model.norm_type: dyt}
-  derf: {model.norm_type: derf}
   no-norm: {model.norm_type: no_norm}
-  gpt2-init-layernorm: {model.init: gpt2, model.norm_type: pytorch_layernorm}
-  gpt2-init-rmsnorm: {model.init: gpt2, model.norm_type: pytorch_rmsnorm}
+  # The quickstart's rate may be too high for these, so each gets the better of two.
+  dyt: {model.norm_type: dyt, train.learning_rate: &rates [1e-3, 4e-3]}
+  derf: {model.norm_type: derf, train.learning_rate: *rates}
+  gpt2-init-layernorm:
+    {model.init: gpt2, model.norm_type: pytorch_layernorm, train.learning_rate: *rates}
+  gpt2-init-rmsnorm:
+    {model.init: gpt2, model.norm_type: pytorch_rmsnorm, train.learning_rate: *rates}

@@ -112,17 +112,21 @@ def load_study(name: str, out: Path, overrides: tuple[str, ...] = ()) -> Study:
     arms = {arm: flatten(keys or {}, f"{path}, arm {arm}") for arm, keys in file.arms.items()}
     if file.control:
         arms[CONTROL] = [*arms[file.baseline], Setting("train.nudge", True, str(path))]
-    base = file_settings(find(file.base, named_in=path))
+    bases = {}
+    for arm, own in arms.items():
+        named = next((str(s.value) for s in own if s.key == "extends"), file.base)
+        bases[arm] = file_settings(find(named, named_in=path))
+        arms[arm] = [setting for setting in own if setting.key != "extends"]
     shared = [*flatten(file.set or {}, str(path)), *flatten(file.grid or {}, f"{path}, grid")]
     shared += override_settings(overrides)
 
     most = MAX_RUNS // (len(arms) * len(file.seeds))
-    # Chinchilla's budget depends on the size of the model, so the baseline's is used for all.
+    # A budget can depend on the model's size or on an arm's base, so the baseline's goes for all.
     own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
-    first = _cells(file.baseline, base, shared, own, most)[0].config
-    if first.train.tokens == "chinchilla":
+    first = _cells(file.baseline, bases[file.baseline], shared, own, most)[0].config
+    if not any(s.key == "train.tokens" and isinstance(s.value, list) for s in shared):
         shared.append(Setting("train.tokens", Plan.of(first).budget, str(path)))
-    cells = {arm: _cells(arm, base, shared, own, most) for arm, own in arms.items()}
+    cells = {arm: _cells(arm, bases[arm], shared, own, most) for arm, own in arms.items()}
     return Study(path.stem, file, cells, out)
 
 
