@@ -8,6 +8,7 @@ import json
 import lzma
 import os
 import random
+import re
 import signal
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -76,6 +77,7 @@ SAVED = {
     "clean.csv": table(),
     "excel.csv": windows(table(("ID", "Text"), delimiter=";")) + b";\r\n\r\n",
     "titled.csv": b"My notes, exported\n\n" + table(),
+    "typed.csv": re.sub(rb"(?m)^(id|\d),", rb"\1, ", table()),
     "a.tsv": table(delimiter="\t"),
     "a.parquet": parquet(TEXTS, "Text"),
 }

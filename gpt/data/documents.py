@@ -164,7 +164,7 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[Document]:
     lines = _lines(path, options.encoding)
     titles, header, separator = _find_header(path, lines, options.text_column)
     column = header.index(find_column(header, options.text_column, str(path)))
-    rows = csv.reader(lines, delimiter=separator, strict=True)
+    rows = csv.reader(lines, delimiter=separator[0], skipinitialspace=" " in separator, strict=True)
     start = titles + 2
     try:
         for row in rows:
@@ -174,7 +174,7 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[Document]:
             elif len(row) <= column or "".join(row[len(header) :]).strip():
                 raise UserError(
                     f"{where} has {len(row)} fields, and the header has {len(header)}. Put text "
-                    f"that holds {separator!r} or a line break in double quotes."
+                    f"that holds {separator[0]!r} or a line break in double quotes."
                 )
             else:
                 yield [row[column]]
@@ -186,12 +186,18 @@ def _read_table(path: Path, options: ReadOptions) -> Iterator[Document]:
 
 
 def _find_header(path: Path, lines: Iterator[str], wanted: str) -> tuple[int, list[str], str]:
-    """Consume lines up to the first that names the text column, under any usual separator."""
+    """Consume lines up to the first that names the text column, under any usual separator.
+
+    If the header has a space after each separator, that space is part of it.
+    """
     separators = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
     widest: list[str] = []
     for titles, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES + 1)):
         splits = {
-            separator: next(csv.reader([line], delimiter=separator)) for separator in separators
+            mark + " " * (f"{mark} " in line): next(
+                csv.reader([line], delimiter=mark, skipinitialspace=True)
+            )
+            for mark in separators
         }
         for separator, fields in sorted(splits.items(), key=lambda split: -len(split[1])):
             # A lone "text" below a row of several fields is a value, and that row the header.
