@@ -4,6 +4,6 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 python -m gpt gpus
-python -m pytest -m cuda -q
+python -m pytest -m cuda -q -n 0
 python -m gpt bench 8xa100m40-base --vs transformers --sweep train.deterministic \
     --rounds 1 --seconds 5 "$@"

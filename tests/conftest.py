@@ -9,8 +9,12 @@ from support.hub import serve_hub
 from gpt.data.documents import Source
 from gpt.data.prepare import prepare
 from gpt.data.tokenizer import load_tokenizer
+from gpt.records import charts
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, children start half as fast
+# Two tests run at a time, and their models are too small to gain from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 TINY = """\
 model: {context_length: 16, emb_dim: 32, n_heads: 2, n_layers: 2}
@@ -43,12 +47,14 @@ def datasets(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch, datasets):
+def workspace(tmp_path, monkeypatch, datasets, request):
     """Every test runs in a folder of its own, which has tiny.yaml and datasets/tiny."""
     (tmp_path / "tiny.yaml").write_text(TINY)
     (tmp_path / "datasets").mkdir()
     (tmp_path / "datasets/tiny").symlink_to(datasets / "tiny")
     monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr(charts, "draw_run", processes.draw_nothing)
     yield tmp_path
     processes.kill_leftovers()
     torch.use_deterministic_algorithms(False)

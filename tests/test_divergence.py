@@ -73,6 +73,7 @@ def poison_the_weights_at_step_25():
     Trainer.step = poisoned
 
 
+@pytest.mark.charts
 def test_nan_weights_stop_every_rank_and_the_last_good_checkpoint_stays():
     command = train_args("run", train__tokens=128 * 200, train__keep_checkpoints=1)
     run_ranks(2, *command, status=3, before=poison_the_weights_at_step_25)

@@ -31,6 +31,7 @@ def test_a_probe_matches_transformers_hidden_state_and_gradient():
     assert first.grad_norm == pytest.approx(gradient.norm().item(), 1e-4)
 
 
+@pytest.mark.charts
 def test_probes_are_recorded_and_charted_and_change_no_byte():
     run_ranks(2, *train_args("plain", model__drop_rate=0.1))
     run_ranks(2, *train_args("probed", model__drop_rate=0.1, train__probe_interval=7))

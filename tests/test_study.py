@@ -33,7 +33,7 @@ def losses(arm):
 
 @pytest.fixture
 def started(monkeypatch):
-    """Trials train in this process and draw no charts. Returns their names."""
+    """Trials train in this process. Returns their names."""
     names = []
 
     class Finished:
@@ -50,7 +50,6 @@ def started(monkeypatch):
         return Finished()
 
     monkeypatch.setattr(Launcher, "_start", start)
-    monkeypatch.setattr("gpt.records.charts.draw_run", lambda *_: {})
     return names
 
 

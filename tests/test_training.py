@@ -112,6 +112,7 @@ def test_held_out_loss_is_exact_with_few_sequences_for_the_ranks(sequences):
         assert report("shared")[key] == pytest.approx(report("alone")[key], abs=1e-5)
 
 
+@pytest.mark.charts
 def test_the_run_folder_is_the_record():
     result = gptlab("train", "tiny", "datasets").ok()
     run = Path("runs/tiny")

@@ -18,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from gpt.cli import main
+from gpt.records import charts
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
@@ -58,14 +59,16 @@ def gptlab(*args):
     return Result(status, out.getvalue(), err.getvalue())
 
 
-def _child(args, cwd, env, logs, before):
-    import torch
+def draw_nothing(*_):
+    return {}
 
+
+def _child(args, cwd, env, logs, before, draw_run):
+    charts.draw_run = draw_run
     os.chdir(cwd)
     os.environ.update(env)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(logs / name, os.O_WRONLY | os.O_APPEND), descriptor)
-    torch.set_num_threads(1)
     if before:
         before()
     sys.argv = ["gptlab", *args]
@@ -93,7 +96,7 @@ class Forked(Process):
 
     def __init__(self, *args, env=None, before=None):
         super().__init__()
-        setup = (list(map(str, args)), Path.cwd(), env or {}, self.logs, before)
+        setup = (list(map(str, args)), Path.cwd(), env or {}, self.logs, before, charts.draw_run)
         self.process = _forks.Process(target=_child, args=setup)
         self.process.start()
         self.pid = self.process.pid
