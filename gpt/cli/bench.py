@@ -44,7 +44,10 @@ def bench(
     trace: Path | None,
     as_json: bool,
 ) -> None:
-    """Time the real training step on random tokens, alone or under torchrun."""
+    """Time the training step, and measure its memory.
+
+    It runs on random tokens, alone or under torchrun.
+    """
     from gpt.config import load_config
 
     load_config(name, overrides)  # before torch, so that a typo is answered at once

@@ -11,7 +11,10 @@ from gpt.cli.common import echo, echo_table, set_option
 @click.argument("config", required=False)
 @set_option
 def configs(config: str | None, overrides: tuple[str, ...]) -> None:
-    """List the shipped configs and studies, or print every setting of CONFIG."""
+    """List the shipped configs and studies.
+
+    With a CONFIG, print every setting of it instead.
+    """
     from gpt.config import load_config
     from gpt.config.shipped import CONFIGS, STUDIES, shipped
     from gpt.records.run_folder import config_text

@@ -46,7 +46,10 @@ def evaluate(
     precision: str | None,
     as_json: bool,
 ) -> None:
-    """Measure a model's loss on the test slice of the dataset in DIR, alone or under torchrun."""
+    """Measure a model's loss on held-out tokens.
+
+    It takes the test slice of the dataset in DIR, alone or under torchrun.
+    """
     from gpt.config import TrainConfig
     from gpt.inference.loading import load_model
     from gpt.records.checkpoint import newest_manifest
@@ -126,7 +129,7 @@ def sample(
 @click.option("--out", type=FOLDER, required=True, help="The folder to make.")
 @click.option("--overwrite", is_flag=True, help="Replace an export that is already in the folder.")
 def export(model: str, out: Path, overwrite: bool) -> None:
-    """Write a Hugging Face model folder, with its tokenizer and a model card."""
+    """Write a Hugging Face model folder, with a model card."""
     from gpt.hub.export import export
     from gpt.inference.loading import load_model
 
@@ -141,7 +144,7 @@ def export(model: str, out: Path, overwrite: bool) -> None:
 @click.option("--public", is_flag=True, help="Make a new repo public, or push to one that is.")
 @click.option("--with-state", is_flag=True, help="Add the checkpoint, to resume the run elsewhere.")
 def upload(model: str, repo_id: str, public: bool, with_state: bool) -> None:
-    """Export a model and push it to the Hugging Face Hub, privately unless --public."""
+    """Export a model and push it to the Hub, privately by default."""
     from gpt.hub.upload import upload
     from gpt.inference.loading import load_model
 

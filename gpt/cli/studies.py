@@ -36,7 +36,7 @@ def study(
     parallel: int,
     dry_run: bool,
 ) -> None:
-    """Train every arm with every seed, and say which differences are more than noise.
+    """Train arms times seeds, and tell effects from noise.
 
     STUDY is a YAML file or a shipped name (see `gptlab configs`). The same command continues an
     interrupted study, and runs only what is new.
