@@ -61,7 +61,11 @@ def chart(path: Path, title: str, x: str, y: str) -> Iterator[Axes]:
         yield axes
         if labelled := [line for line in axes.lines if line.get_gid()]:
             # Labels travel as ids, because the legend drops any label that starts with "_".
-            axes.legend(labelled, [str(line.get_gid()) for line in labelled])
+            labels = [str(line.get_gid()) for line in labelled]
+            if len(labels) > 4:
+                canvas.legend(labelled, labels, loc="outside right center")
+            else:
+                axes.legend(labelled, labels)
 
 
 def widen_if_needed(axes: Axes, values: Sequence[float] | NDArray[Any]) -> None:

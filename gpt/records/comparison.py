@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
 from gpt import files
@@ -81,6 +82,7 @@ def draw_curves(out: Path, curves: Curves) -> dict[str, str]:
     for key, file in (("tokens", "loss-by-tokens.png"), ("seconds", "loss-by-time.png")):
         pictures[file] = title = f"Training loss by {key}"
         with chart(out / file, title, key, "nats per token") as axes:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             levels = []
             for index, (label, histories) in enumerate(curves.items()):
                 if not (histories := [history for history in histories if history]):
