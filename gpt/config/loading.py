@@ -110,8 +110,9 @@ def _explain(error: ValidationError, settings: list[Setting]) -> UserError:
     keys: tuple[str, ...] = (key,)
     if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), ConflictError):
         keys, sentence = cause.keys, str(cause)
-    culprits = [s for s in settings if s.key in keys or key.startswith(s.key.rpartition(".")[0])]
-    culprits = [s for s in culprits if s.key in keys] or culprits or settings
+    # A missing key has no setting of its own, so one from its section is blamed.
+    nearby = [s for s in settings if key.startswith(s.key.rpartition(".")[0])]
+    culprits = [s for s in settings if s.key in keys] or nearby or settings
     return UserError(f"{culprits[-1].origin}: {sentence}")
 
 

@@ -53,12 +53,21 @@ class Run:
     def step(self) -> int:
         return len(self.history)
 
+    @property
+    def val_loss(self) -> float | None:
+        """At this step, if it was measured."""
+        return self.history[-1].val_loss if self.history else None
+
+    @property
+    def seconds(self) -> float:
+        return self.history[-1].seconds if self.history else 0.0
+
 
 def run_steps(run: Run, last_step: int) -> bool:
     """Train to `last_step` or until the run diverges. Returns whether a signal came first."""
     interval = run.config.train.checkpoint_interval
     probe_interval = run.config.train.probe_interval or last_step + 1
-    clock_start = time.perf_counter() - (run.history[-1].seconds if run.history else 0)
+    clock_start = time.perf_counter() - run.seconds
     steps = range(run.step + 1, last_step + 1)
     burst, interrupted = 1, False
 
@@ -139,15 +148,14 @@ def probe_batch(run: Run) -> Tensor:
 
 def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
     """A state that may be diverging is saved only on the way out."""
-    val_loss = run.history[-1].val_loss if run.history else None
-    is_good = run.watch.is_healthy and (val_loss is None or math.isfinite(val_loss))
+    is_good = run.watch.is_healthy and (run.val_loss is None or math.isfinite(run.val_loss))
     if (is_good or is_leaving) and not run.watch.diverged_at:
         manifest = Manifest(
             config=run.config,
             fingerprints=run.data.fingerprints,
             run_id=run.id,
             step=run.step,
-            val_loss=val_loss,
+            val_loss=run.val_loss,
         )
         first_doubt = min(run.watch.bad_steps, default=run.step + 1 if is_good else run.step)
         run.keeper.save(run.trainer, manifest, run.history, first_doubt - 1)

@@ -75,14 +75,13 @@ def resolve(config: Config, plan: Plan, data: TokenData) -> Experiment:
 
 
 def _check_machines_agree(data: TokenData, config: Config, world: World) -> None:
-    first, *others = world.gather((data.fingerprints, config))
-    for rank, (fingerprints, theirs) in enumerate(others, 1):
-        differing = [
-            *first[1].differences(theirs),
-            *["the token files"] * (fingerprints != first[0]),
-        ]
+    first, *others = world.gather(Experiment(config=config, fingerprints=data.fingerprints))
+    for rank, other in enumerate(others, 1):
+        differing = list(first.config.differences(other.config))
+        if other.fingerprints != first.fingerprints:
+            differing.append("the token files")
         for key in ("checkpoint_interval", "probe_interval"):  # these decide when ranks talk
-            if getattr(first[1].train, key) != getattr(theirs.train, key):
+            if getattr(first.config.train, key) != getattr(other.config.train, key):
                 differing.append(f"train.{key}")
         if differing:
             raise UserError(
@@ -113,8 +112,7 @@ def _finish(run: Run, last_step: int, name: str) -> RunReport:
         save_checkpoint(run, is_leaving=True)
     interrupted = run_steps(run, last_step)
 
-    test = None
-    val_loss = run.history[-1].val_loss if run.history else None
+    val_loss, test = run.val_loss, None
     if run.step == run.plan.steps and not interrupted and not run.watch.diverged_at:
         if val_loss is None and (late := held_out_loss(run, run.data.validation, "validation")):
             val_loss = late.loss  # a signal had cut it short
@@ -134,8 +132,7 @@ def _report(
     world = run.trainer.world
     status: Status = "diverged" if run.watch.diverged_at else "completed" if test else "stopped"
     tokens = run.step * run.plan.tokens_per_step
-    seconds = run.history[-1].seconds if run.history else 0.0
-    rate = tokens / seconds if seconds else None
+    rate = tokens / run.seconds if run.seconds else None
     return RunReport(
         config=run.config,
         fingerprints=run.data.fingerprints,
@@ -150,7 +147,7 @@ def _report(
         val_loss=val_loss,
         test_loss=test.loss if test else None,
         test_tokens=test.tokens if test else None,
-        train_seconds=seconds,
+        train_seconds=run.seconds,
         tokens_per_second=rate,
         mfu=rate and world.device.mfu(rate * flops_per_token(run.config.model) / world.size),
         device=world.device.name,
