@@ -1,4 +1,4 @@
-# A 29M-parameter model on GPT-2 tokens of built-in text: about 15 minutes on two cores.
+# A 29M-parameter model on GPT-2 tokens of built-in text, for a CPU.
 model:
   context_length: 256
   emb_dim: 256
