@@ -1,5 +1,6 @@
 """The ranks of a run, and the few ways in which they talk. A lone process is a world of one."""
 
+import gc
 import os
 import threading
 import time
@@ -121,6 +122,7 @@ def join_world(config: TrainConfig) -> Iterator[World]:
         if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
             raise RankLostError(first_line(error)) from error
         raise
+    gc.collect()  # DDP's cycles would keep the group's threads alive into the interpreter's exit
     # Not on the way out of an error: closing the group would wait for the other ranks.
     dist.destroy_process_group()
 
