@@ -5,6 +5,7 @@ the work on every rank, and cannot skip a step without asking the host.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import cast
 
 import torch
@@ -26,6 +27,22 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+class Stack:
+    """Parameters whose matrices have one shape, so that a kernel can work on all at once."""
+
+    def __init__(self, parameters: dict[str, Tensor], shape: tuple[int, int]) -> None:
+        self.parameters, self.shape = parameters, shape
+        self.momentum = torch.zeros_like(self.join(parameters.values()))  # (N, rows, columns)
+        self.gain = max(1, shape[0] / shape[1]) ** 0.5
+
+    def join(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([tensor.detach() for tensor in tensors]).view(-1, *self.shape)
+
+    def split(self, joined: Tensor) -> tuple[Tensor, ...]:
+        """A view for each parameter."""
+        return joined.flatten(0, 1).split([len(tensor) for tensor in self.parameters.values()])
+
+
 class Muon:
     """Every rank keeps all the momentum, so a checkpoint does not depend on their number."""
 
@@ -37,8 +54,13 @@ class Muon:
         world: World,
     ) -> None:
         """`parts` says how many matrices each parameter stacks: three for Q, K and V."""
-        self.parameters, self.parts, self.config, self.world = parameters, parts, config, world
-        self.state = {"momentum": [torch.zeros_like(tensor) for tensor in parameters.values()]}
+        self.config, self.world = config, world
+        by_shape: dict[tuple[int, int], dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in parameters.items():
+            by_shape[tensor.size(0) // parts[name], tensor.size(1)][name] = tensor
+        self.stacks = [Stack(members, shape) for shape, members in by_shape.items()]
+        self.parameters = {k: v for stack in self.stacks for k, v in stack.parameters.items()}
+        self.state = {"momentum": [m for stack in self.stacks for m in stack.split(stack.momentum)]}
         # On a CPU, and on a GPU without bf16, fp32 is the faster.
         is_fast = world.device.is_cuda and world.device.precision == "bf16"
         self.dtype = torch.bfloat16 if is_fast else torch.float32
@@ -48,23 +70,28 @@ class Muon:
         active = (~overflowed).float()
         rate = active * self.config.muon_learning_rate * lr_factor
         keep, take = 1 - rate * self.config.weight_decay, active * (1 - self.config.muon_momentum)
+        divisor = divisor / active
 
-        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor, float]]] = defaultdict(list)
-        for (name, weight), momentum in zip(self.parameters.items(), self.state["momentum"]):
-            gradient = cast(Tensor, weight.grad).div_(divisor).nan_to_num_(0, 0, 0).mul_(active)
-            momentum.lerp_(gradient, take)
-            update = gradient.lerp_(momentum, self.config.muon_momentum)  # Nesterov's look ahead
-            weight.mul_(keep)
-            for matrix, part in zip(weight.chunk(self.parts[name]), update.chunk(self.parts[name])):
-                tallness = matrix.size(0) / matrix.size(1)
-                if tallness > 1:
-                    matrix, part = matrix.T, part.T
-                by_shape[part.shape].append((matrix, part, max(1, tallness) ** 0.5))
+        updates: list[Tensor] = []
+        by_wide_shape: dict[torch.Size, list[tuple[Tensor, float]]] = defaultdict(list)
+        for stack in self.stacks:
+            update = stack.join(cast(Tensor, weight.grad) for weight in stack.parameters.values())
+            stack.momentum.lerp_(update.div_(divisor).nan_to_num_(0, 0, 0), take)
+            update.lerp_(stack.momentum, self.config.muon_momentum)  # Nesterov's look ahead
+            wide = update.mT if stack.gain > 1 else update
+            by_wide_shape[wide.shape[1:]].append((wide, stack.gain))
+            updates += stack.split(update)
 
-        for group in by_shape.values():
-            directions = self._orthogonalise_together([update for _, update, _ in group])
-            for (matrix, _, gain), direction in zip(group, directions):
-                matrix.addcmul_(direction, rate, value=-gain)
+        for group in by_wide_shape.values():
+            directions = self._orthogonalise_together([m for wide, _ in group for m in wide])
+            for wide, gain in group:
+                # A factor with a dimension makes this an fp32 product.
+                torch.mul(directions[: len(wide)], rate[None] * gain, out=wide)
+                directions = directions[len(wide) :]
+
+        weights = list(self.parameters.values())
+        torch._foreach_mul_(weights, keep)
+        torch._foreach_sub_(weights, updates)
 
     def _orthogonalise_together(self, updates: list[Tensor]) -> Tensor:
         """Each rank does its share. The last shares are padded to the same size."""
