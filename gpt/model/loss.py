@@ -16,6 +16,9 @@ from gpt.model.transformer import soft_cap
 
 # Half-precision matrix products are much slower when a side is not a multiple of this.
 ALIGNMENT = 64
+# The most terms that a matrix product may sum, by device. On M1 and M2 Macs, longer sums are
+# reported to read past their operands (pytorch issues 177116 and 195163).
+LONGEST_SUM = {"mps": 2**15 - ALIGNMENT}
 
 
 def head_loss(
@@ -34,6 +37,8 @@ def head_loss(
     """
     vocabulary = len(head)
     features, head = features.to(dtype), _padded(head, dtype)
+    if longest := LONGEST_SUM.get(head.device.type):  # autograd would sum over all V at once
+        chunk = min(chunk or longest, longest)
     if chunk:
         return _ChunkedLoss.apply(features, head, targets, scale, vocabulary, chunk, cap)
     logits = soft_cap((features @ head.T).float(), cap)
@@ -104,8 +109,9 @@ def _loss_and_gradients(
     cap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     loss = scale.new_zeros(())
-    d_features = features.new_empty(features.shape)
+    d_features = features.new_zeros(features.shape)
     d_head = head.new_zeros(head.shape, dtype=torch.float32)
+    longest = LONGEST_SUM.get(head.device.type, len(head))
     chunks = _softmax_chunks(features, head, targets, vocabulary, chunk, cap)
     for rows, losses, exps, total, slope in chunks:
         loss += losses.sum()
@@ -113,7 +119,8 @@ def _loss_and_gradients(
         if slope is not None:
             exps *= slope
         d_logits = exps.mul_(scale / total).to(head.dtype)
-        torch.mm(d_logits.T, head, out=d_features[rows])
+        for d_part, head_part in zip(d_logits.split(longest), head.split(longest)):
+            d_features[rows].addmm_(d_part.T, head_part)
         if head.dtype == d_head.dtype:
             d_head.addmm_(d_logits, features[rows])
         else:
