@@ -9,3 +9,4 @@ train:
   # 20 per parameter of the LayerNorm model, for every arm, so that all share one schedule.
   tokens: 3_260_190_720
   device: cuda
+  microbatch_size: auto

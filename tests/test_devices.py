@@ -21,7 +21,7 @@ def pretend(monkeypatch):
             monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
 
     yield describe
-    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_precision_and_peak_follow_the_gpu(pretend, name, capability, precision,
     device = open_device(TrainConfig())
     assert (device.precision, device.compiled) == (precision, True)
     assert device.mfu(tflops * 1e12 / 2) == pytest.approx(0.5)
-    assert torch.get_float32_matmul_precision() == "high"
+    assert torch.backends.cuda.matmul.allow_tf32
 
 
 def test_more_ranks_than_gpus_is_refused(pretend):
@@ -57,7 +57,7 @@ def test_without_a_compiler_auto_runs_eagerly_and_true_refuses(pretend, monkeypa
         monkeypatch.setattr(sysconfig, "get_path", lambda name: "nowhere")
     device = open_device(TrainConfig())
     assert not device.compiled
-    assert remedy in device.note
+    assert remedy in device.notes[0]
     with pytest.raises(UserError, match=remedy):
         open_device(TrainConfig(compile=True))
 

@@ -118,7 +118,7 @@ def test_accumulation_reduces_each_gradient_once_per_step():
 
 @pytest.mark.cuda
 def test_logits_on_a_gpu_match_transformers():
-    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_tf32 = False
     model, ids = random_model(), random_ids(3, 16).cuda()
     theirs = as_transformers(model).cuda()(ids).logits
     torch.testing.assert_close(model.cuda()(ids), theirs, atol=1e-4, rtol=1e-4)

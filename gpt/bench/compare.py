@@ -1,27 +1,23 @@
-"""Time several configs, and the peer, in turns, so that a machine's drift falls on all alike."""
+"""Which rows a benchmark has, and what their timings come to."""
 
 import itertools
-import multiprocessing
+import math
 import os
 import statistics
-from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
+from scipy import stats
 
-from gpt.bench.timing import Timing, matmul_rate, time_steps
+from gpt.bench.timing import matmul_rate
+from gpt.bench.turns import Case, heats, run_heat
 from gpt.config import Config, ModelConfig, load_config
-from gpt.console import say
-from gpt.errors import RankLostError, UserError
+from gpt.errors import UserError
 from gpt.model.build import CHOICES, check_choices, flops_per_token
 from gpt.model.layouts import SHAPE_KEYS
-from gpt.training.plan import share_batch
-from gpt.training.step import OutOfMemoryError
-
-T = TypeVar("T")
+from gpt.training.microbatch import even_sizes, rank_share
 
 
 class Row(BaseModel):
@@ -30,8 +26,9 @@ class Row(BaseModel):
     error: str | None = None
     compiled: bool | None = None
     precision: str | None = None
+    microbatch_size: int | None = None
     tokens_per_second: float | None = None
-    """The median over steps."""
+    """The median over turns."""
     spread: tuple[float, float] | None = None
     """Its quartiles."""
     peak_memory_bytes: int | None = None
@@ -39,29 +36,19 @@ class Row(BaseModel):
     mfu: float | None = None
     matmul_share: float | None = None
     speed_vs_peer: float | None = None
+    speed_vs_peer_interval: tuple[float, float] | None = None
     memory_vs_peer: float | None = None
 
 
 class Bench(BaseModel):
     device: str
     ranks: int
+    lead: float | None
+    """The rate of our fastest row over that of its best peer."""
+    lead_interval: tuple[float, float] | None
     rows: list[Row]
     matmul_flops: dict[str, float]
     """By precision."""
-
-
-@dataclass
-class Case:
-    config: Config
-    settings: list[str]
-    is_peer: bool = False
-    peers: list["Case"] = field(default_factory=list)
-    timings: list[Timing] = field(default_factory=list)
-    error: str | None = None
-
-    @property
-    def name(self) -> str:
-        return "transformers" if self.is_peer else "gptlab"
 
 
 def run_bench(
@@ -82,32 +69,40 @@ def run_bench(
     peers: dict[Config, Case] = {}
     for case in ours:
         check_choices(case.config.model, name)
-        share_batch(case.config.train, ranks)
+        rank_share(case.config.train, ranks)
         for config in _peer_configs(case.config) if with_peer else ():
             case.peers.append(peers.setdefault(config, Case(config, case.settings, is_peer=True)))
 
-    cases = [*ours, *peers.values()]
     rates: dict[str, float] = {}
-    for turn in range(rounds):
-        for case in (case for case in cases if not case.error):
-            _take_turn(case, turn, seconds, trace if turn == 0 and case is cases[0] else None)
+    numbers = itertools.count()
+    for _ in range(rounds):
+        for cases, number in zip(heats(ours), numbers):
+            run_heat(cases, number, seconds, trace if number == 0 else None)
         if not (timed := [case for case in ours if not case.error]):
             raise UserError(ours[0].error)
-        for precision, config in {c.timings[0].device.precision: c.config for c in timed}.items():
-            rate = _apart(matmul_rate, config, int(os.environ.get("LOCAL_RANK", 0)), seconds / 2)
+        for precision, config in {c.starts[0].device.precision: c.config for c in timed}.items():
+            rate = matmul_rate(config, int(os.environ.get("LOCAL_RANK", 0)), seconds / 4)
             rates[precision] = max(rate, rates.get(precision, 0))
 
-    rows = [_row(case, ranks, rates) for case in cases]
-    return Bench(device=timed[0].timings[0].device.name, ranks=ranks, rows=rows, matmul_flops=rates)
+    rows = [_row(case, ranks, rates) for case in [*ours, *peers.values()]]
+    fastest = max(rows[: len(ours)], key=lambda row: row.tokens_per_second or 0)
+    return Bench(
+        device=timed[0].starts[0].device.name,
+        ranks=ranks,
+        lead=fastest.speed_vs_peer,
+        lead_interval=fastest.speed_vs_peer_interval,
+        rows=rows,
+        matmul_flops=rates,
+    )
 
 
 def _sweep(sweep: str, config: Config, ranks: int) -> list[str]:
     """KEY=A,B as overrides. A key alone stands for all its values, where they are few."""
     key, _, listed = (part.strip() for part in sweep.partition("="))
-    share = config.train.batch_size // ranks
+    share = rank_share(config.train, ranks)
     known: dict[str, Any] = {f"model.{name}": registry for name, registry in CHOICES.items()}
     known |= dict.fromkeys(["train.compile", "train.deterministic"], ("false", "true"))
-    known["train.microbatch_size"] = [size for size in range(1, share + 1) if share % size == 0]
+    known["train.microbatch_size"] = even_sizes(share)
     if not listed and key not in known:
         raise UserError(f"--sweep {key} needs its values, as in --sweep train.loss_chunk=0,2048.")
     return [f"{key}={value}" for value in (listed.split(",") if listed else known[key])]
@@ -123,47 +118,41 @@ def _peer_configs(config: Config) -> list[Config]:
     ]
 
 
-def _take_turn(case: Case, turn: int, seconds: float, trace: Path | None) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        say(" ".join([f"Round {turn + 1}: timing {case.name}", *case.settings]))
-    try:
-        case.timings.append(_apart(time_steps, case.config, case.is_peer, seconds, trace))
-    except BrokenExecutor:
-        case.error = "The process was killed, most likely for memory. Lower train.microbatch_size."
-    except UserError as error:
-        if not case.is_peer and not isinstance(error, OutOfMemoryError | RankLostError):
-            raise
-        case.error = str(error)
-
-
-def _apart(function: Callable[..., T], *args: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *args).result()
-
-
 def _row(case: Case, ranks: int, matmul_rates: dict[str, float]) -> Row:
     row = Row(name=case.name, settings=case.settings, error=case.error)
     if case.error:
         return row
-    first, model = case.timings[0], case.config.model
+    first, model = case.starts[0], case.config.model
     tokens = case.config.train.batch_size * model.context_length
-    rates = [tokens / seconds for timing in case.timings for seconds in timing.step_seconds]
+    rates = [tokens / turn.step_seconds for turn in case.turns.values()]
     low, rate, high = statistics.quantiles(rates, method="inclusive")
     flops = rate * flops_per_token(model) / ranks
 
     row.compiled, row.precision = first.device.compiled, first.device.precision
     row.tokens_per_second, row.spread = rate, (low, high)
-    # The lowest, because only the first round's peak can include the compiler's own memory.
-    row.peak_memory_bytes = memory = min(timing.peak_bytes for timing in case.timings)
+    row.microbatch_size = first.microbatch_size
+    row.peak_memory_bytes = memory = _peak_bytes(case)
     row.compile_seconds = row.compiled * max(0.0, first.first_step_seconds - tokens / rate)
     row.mfu = first.device.mfu(flops)
     row.matmul_share = (
         flops / matmul_rates[row.precision] if row.precision in matmul_rates else None
     )
 
-    peers = [_row(peer, ranks, matmul_rates) for peer in case.peers]
-    best = max(peers, key=lambda peer: peer.tokens_per_second or 0, default=None)
-    if best and best.tokens_per_second and best.peak_memory_bytes:
-        row.speed_vs_peer = rate / best.tokens_per_second
-        row.memory_vs_peer = memory / best.peak_memory_bytes
+    if leads := {peer: _lead(case, peer) for peer in case.peers if not peer.error}:
+        best = min(leads, key=leads.__getitem__)
+        row.speed_vs_peer, row.speed_vs_peer_interval = leads[best]
+        row.memory_vs_peer = memory / _peak_bytes(best)
     return row
+
+
+def _peak_bytes(case: Case) -> int:
+    """The lowest process's, because only the first one's can include the compiler's own memory."""
+    return min({heat: turn.peak_bytes for (heat, _), turn in case.turns.items()}.values())
+
+
+def _lead(ours: Case, peer: Case) -> tuple[float, tuple[float, float]]:
+    """The geometric mean of our rate over the peer's in the same pass, and its 95% t interval."""
+    logs = [math.log(peer.turns[k].step_seconds / t.step_seconds) for k, t in ours.turns.items()]
+    mean = statistics.fmean(logs)
+    reach = stats.t.isf(0.025, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return math.exp(mean), (math.exp(mean - reach), math.exp(mean + reach))

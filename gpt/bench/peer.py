@@ -10,7 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt.config import Config
 from gpt.model.layouts import gpt2_settings
-from gpt.training.plan import share_batch
+from gpt.training.microbatch import microbatch_size, rank_share
 from gpt.training.world import World
 
 
@@ -29,7 +29,8 @@ class PeerObjective(nn.Module):
 class PeerTrainer:
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.device = config.train, world.device
-        self.count, _ = share_batch(config.train, world.size)
+        size = microbatch_size(config, world.size, world.device)
+        self.count = rank_share(config.train, world.size) // size
         self.objective: nn.Module = PeerObjective(config).to(self.device.target).train()
         self.parameters = list(self.objective.parameters())
         self.adamw = torch.optim.AdamW(self.parameters, self.config.learning_rate, fused=True)

@@ -1,70 +1,152 @@
-"""The measurements. Each runs in a process of its own, so its peak memory is its own."""
+"""The measurements. Each row lives in a process of its own, so its peak memory is its own."""
 
+import multiprocessing
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from gpt.config import Config
+from gpt.errors import UserError
 from gpt.model.build import build_model
 from gpt.training.device import Device, open_device
-from gpt.training.step import Trainer, explain_failures
-from gpt.training.world import join_world
+from gpt.training.microbatch import microbatch_size, rank_share
+from gpt.training.plan import Plan
+from gpt.training.step import OutOfMemoryError, Trainer, explain_failures
+from gpt.training.world import World, join_world
 
-MIN_STEPS = 3
+MIN_PRODUCTS = 3
 LR_FACTOR = 0.01  # as in early warm-up, where no model blows up on random tokens
+SPAWN = multiprocessing.get_context("spawn")
 
 
 @dataclass(frozen=True)
-class Timing:
+class Start:
     device: Device
-    step_seconds: list[float]
+    microbatch_size: int
     first_step_seconds: float
+
+
+@dataclass(frozen=True)
+class Turn:
+    step_seconds: float
     peak_bytes: int
 
 
-def time_steps(config: Config, is_peer: bool, seconds: float, trace: Path | None) -> Timing:
+class StepTimer:
+    """A process that holds a trainer, and takes steps when asked.
+
+    Its answers are the slowest rank's, so that all ranks go on to ask for the same.
+    """
+
+    def __init__(self, config: Config, is_peer: bool, trace: Path | None) -> None:
+        self.pipe, theirs = SPAWN.Pipe()
+        self.process = SPAWN.Process(target=_serve, args=(theirs, config, is_peer, trace))
+        self.process.start()
+        theirs.close()
+
+    def start(self) -> Start:
+        return self._answer()
+
+    def turn(self, steps: int) -> Turn:
+        with suppress(ConnectionError):
+            self.pipe.send(steps)
+        return self._answer()
+
+    def close(self) -> None:
+        self.pipe.close()
+        self.process.join()
+
+    def _answer(self) -> Any:
+        try:
+            answer = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            if (self.process.exitcode or 0) > 0:
+                raise UserError("The process failed with the error above.") from None
+            raise OutOfMemoryError(
+                "The process was killed, most likely for memory. Lower train.microbatch_size."
+            ) from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
+
+
+def _serve(pipe: Connection, config: Config, is_peer: bool, trace: Path | None) -> None:
+    try:
+        with join_world(config.train) as world, explain_failures(config, world):
+            world = world.for_run(config.train, Plan.of(config).flops)
+            _take_turns(pipe, config, world, is_peer, trace)
+    except UserError as error:
+        pipe.send(error)
+    except KeyboardInterrupt:  # the parent reports it
+        pass
+
+
+def _take_turns(
+    pipe: Connection, config: Config, world: World, is_peer: bool, trace: Path | None
+) -> None:
     if is_peer:
         from gpt.bench.peer import PeerTrainer
 
-    with join_world(config.train) as world, explain_failures(config, world.size):
-        trainer = (
-            PeerTrainer(config, world)
-            if is_peer
-            else Trainer(build_model(config.model, config.train.seed), config, world)
-        )
-        shape = (config.train.batch_size // world.size, config.model.context_length + 1)
+    device = world.device
+    trainer = (
+        PeerTrainer(config, world)
+        if is_peer
+        else Trainer(build_model(config.model, config.train.seed), config, world)
+    )
+    shape = (rank_share(config.train, world.size), config.model.context_length + 1)
 
-        def step() -> object:
-            return trainer.step(1, torch.randint(config.model.vocab_size, shape), LR_FACTOR)
+    def step() -> object:
+        return trainer.step(1, torch.randint(config.model.vocab_size, shape), LR_FACTOR)
 
-        first, second = _timed(step, world.device), _timed(step, world.device)
-        count = max(MIN_STEPS, round(seconds / world.gather(second)[0]))
-        times = [_timed(step, world.device) for _ in range(count)]
-        timing = Timing(world.device, times, first, max(world.gather(world.device.peak_memory())))
-        if trace:
-            with torch.profiler.profile() as profile:
-                _timed(step, world.device)
-            if world.rank == 0:
-                profile.export_chrome_trace(str(trace))
-    return timing
+    first = _timed(step, device)
+    if trace:
+        step()
+        with torch.profiler.profile() as profile:
+            _timed(step, device)
+        if world.rank == 0:
+            profile.export_chrome_trace(str(trace))
+    answer: Start | Turn = Start(device, microbatch_size(config, world.size, device), first)
+
+    on_gpu = device.target.type != "cpu"
+    with suppress(EOFError):
+        while True:
+            if on_gpu:  # the other rows need it
+                device.release_memory()
+            pipe.send(answer)
+            steps = pipe.recv()
+            if on_gpu:  # takes the memory back, and brings the ranks into step
+                _timed(step, device)
+            seconds = _timed(step, device, steps) / steps
+            answer = Turn(max(world.gather(seconds)), max(world.gather(device.peak_memory())))
 
 
 def matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
     """The best FLOP/s of a large square product in the run's precision."""
+    with ProcessPoolExecutor(1, SPAWN) as process:
+        return process.submit(_matmul_rate, config, local_rank, seconds).result()
+
+
+def _matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
     device = open_device(config.train, local_rank)
     side = 8192 if device.is_cuda else 2048 if device.precision == "fp32" else 512
     a, b = torch.randn(2, side, side, device=device.target, dtype=device.dtype)
     times: list[float] = []
-    while sum(times) < seconds or len(times) < MIN_STEPS:
+    while sum(times) < seconds or len(times) < MIN_PRODUCTS:
         times.append(_timed(lambda: a @ b.T, device))
     return 2 * side**3 / min(times)
 
 
-def _timed(work: Callable[[], object], device: Device) -> float:
+def _timed(work: Callable[[], object], device: Device, repeats: int = 1) -> float:
     started = time.perf_counter()
-    work()
+    for _ in range(repeats):
+        work()
     device.synchronize()
     return time.perf_counter() - started

@@ -26,8 +26,16 @@ if TYPE_CHECKING:
     help="Time each value of a setting. Repeat it for a grid. train.microbatch_size, train.compile "
     "and choices such as model.norm_type need no list.",
 )
-@click.option("--rounds", type=Whole(1), default=2, show_default=True, help="Turns for each row.")
-@click.option("--seconds", type=Number(0), default=8, show_default=True, help="Timed in a turn.")
+@click.option(
+    "--rounds", type=Whole(1), default=2, show_default=True, help="Fresh processes for each row."
+)
+@click.option(
+    "--seconds",
+    type=Number(0),
+    default=8,
+    show_default=True,
+    help="Timed for each row in a round, in short turns.",
+)
 @click.option(
     "--trace",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -95,5 +103,6 @@ def _cells(row: "Row") -> dict[str, str]:
         "MFU": shown(row.mfu, "{:.1%}"),
         "Of matrix rate": shown(row.matmul_share, "{:.0%}"),
         "Speed vs peer": shown(row.speed_vs_peer, "{:.2f}×"),
+        "95% interval": "–".join(f"{lead:.2f}" for lead in row.speed_vs_peer_interval or ()),
         "Memory vs peer": shown(row.memory_vs_peer, "{:.2f}×"),
     }

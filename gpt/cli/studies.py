@@ -63,11 +63,12 @@ def study(
 
 
 def _print_plan(study: "Study", ranks: int) -> None:
-    from gpt.training.plan import Plan, share_batch
+    from gpt.training.microbatch import rank_share
+    from gpt.training.plan import Plan
 
     plans = [Plan.of(trial.config) for trial in study.planned()]
     for plan in plans:
-        share_batch(plan.train, ranks)
+        rank_share(plan.train, ranks)
     echo_fields(
         {
             "Arms": ", ".join(study.arms),

@@ -68,12 +68,18 @@ def train(
 
 
 def _print_plan(config: "Config") -> None:
-    from gpt.training.plan import Plan, share_batch
+    from gpt.training.microbatch import even_sizes, rank_share
+    from gpt.training.plan import Plan
     from gpt.training.start import inherit
 
     plan = Plan.of(config := inherit(config))
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    count, size = share_batch(config.train, ranks)
+    share, most = rank_share(config.train, ranks), config.train.microbatch_size
+    if most == "auto":
+        batch = f"{ranks} × {share} (ranks × sequences), in microbatches that suit the device"
+    else:
+        size = even_sizes(share, most)[-1]
+        batch = f"{ranks} × {share // size} × {size} (ranks × microbatches × sequences)"
     if os.environ.get("RANK", "0") == "0":
         echo_fields(
             {
@@ -81,7 +87,7 @@ def _print_plan(config: "Config") -> None:
                 "Steps": f"{plan.steps:,}",
                 "Tokens": f"{plan.tokens:,} ({plan.tokens_per_step:,} per step)",
                 "Warm-up": f"{plan.warmup_steps:,} steps",
-                "Batch": f"{ranks} × {count} × {size} (ranks × microbatches × sequences)",
+                "Batch": batch,
                 "Disk for the run": console.size(plan.disk_needed()),
                 "Disk for the data": "at least "
                 + console.size(2 * plan.tokens / config.data.max_epochs),

@@ -9,6 +9,7 @@ from gpt.config.values import (
     AnyCase,
     Budget,
     Count,
+    CountOrAuto,
     Name,
     NotNegative,
     Positive,
@@ -133,8 +134,8 @@ class TrainConfig(Section):
     """Tokens to train on, rounded up to whole steps. `chinchilla` is 20 per parameter."""
     batch_size: Annotated[Count, Field(le=2**20)] = 96
     """Sequences per step, over all ranks."""
-    microbatch_size: Annotated[Count, FREE] = 12
-    """The most sequences that one rank takes at once."""
+    microbatch_size: Annotated[CountOrAuto, FREE] = 12
+    """The most sequences that one rank takes at once, or [`auto`](performance.md#microbatches)."""
     optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     """`adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     learning_rate: NotNegative = 1.4e-3
@@ -180,7 +181,7 @@ class TrainConfig(Section):
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
     """Of the matrix products. `auto` is bf16 from Ampere on, fp16 on older GPUs, else fp32."""
     compile: Annotated[Switch, FREE] = "auto"
-    """Use `torch.compile`. `auto` does on CUDA, if a compiler is installed."""
+    """Use `torch.compile`. `auto` does on CUDA, and for a long run on a CPU, if it works there."""
     loss_chunk: Annotated[Whole | None, FREE] = None
     """Rows of logits held at once; 0 is all. Left out: 256 on a CPU, all when compiled for CUDA."""
     deterministic: Annotated[bool, FREE] = True

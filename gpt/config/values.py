@@ -29,13 +29,15 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-def _budget(value: Any) -> Any:
-    if _lower(value) == "chinchilla":
-        return "chinchilla"
-    try:
-        return TypeAdapter(Count).validate_python(value)
-    except ValueError:
-        raise ValueError("should be chinchilla or a positive whole number, such as 3.2e9") from None
+def _word_or_count(word: str, example: str) -> BeforeValidator:
+    def read(value: Any) -> Any:
+        try:
+            return word if _lower(value) == word else TypeAdapter(Count).validate_python(value)
+        except ValueError:
+            rule = f"should be {word} or a positive whole number, such as {example}"
+            raise ValueError(rule) from None
+
+    return BeforeValidator(read)
 
 
 def _switch(value: Any) -> Any:
@@ -53,5 +55,6 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
-Budget = Annotated[Literal["chinchilla"] | int, BeforeValidator(_budget)]
+Budget = Annotated[Literal["chinchilla"] | int, _word_or_count("chinchilla", "3.2e9")]
+CountOrAuto = Annotated[Literal["auto"] | int, _word_or_count("auto", "12")]
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]

@@ -107,6 +107,7 @@ def _training(
     dataset = recipe["data"]["dataset"]
     origin = " (Python's documentation and standard library)" * (dataset in BUILTIN_DATASETS)
     facts = report.summary() if report else {"Steps": f"{len(history):,}"}
+    facts.pop("Note", None)  # it can quote a compiler's error, with paths in it
     facts.setdefault("Test loss", "not measured for this checkpoint")
     launcher = f"torchrun --nproc_per_node={report.ranks} " if report and report.ranks > 1 else ""
     early = "" if report and report.status == "completed" else f" --stop-after {len(history)}"

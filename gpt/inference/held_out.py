@@ -34,12 +34,12 @@ class HeldOutLoss:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """So that a loss in fp32 is the same number on any device."""
-    earlier = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
+    products = torch.backends.cuda.matmul
+    earlier, products.allow_tf32 = products.allow_tf32, False
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(earlier)
+        products.allow_tf32 = earlier
 
 
 @torch.no_grad()

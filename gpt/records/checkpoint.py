@@ -14,7 +14,7 @@ from gpt.errors import first_line
 from gpt.records.report import Experiment
 from gpt.records.run_folder import RunFolder, read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "checkpoint.json"
 WEIGHTS_FILE = "model.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"

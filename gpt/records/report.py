@@ -8,7 +8,7 @@ from gpt.config import Config
 from gpt.console import duration
 from gpt.records import markdown
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Status = Literal["completed", "stopped", "diverged"]
 
@@ -40,6 +40,10 @@ class RunReport(Experiment):
     ranks: int
     precision: str
     compiled: bool
+    microbatch_size: int | None = None
+    """Format 1 did not record it."""
+    notes: list[str] = []
+    """About automatic choices, such as why the run was not compiled."""
     resumed: bool
     side_by_side: int
     """How many runs of a study shared the machine."""
@@ -59,7 +63,8 @@ class RunReport(Experiment):
     @property
     def conditions(self) -> object:
         """Equal for runs whose speeds can be compared. A resumed run may have had several."""
-        return None if self.resumed else (self.device, self.ranks, self.side_by_side, self.versions)
+        machine = (self.device, self.ranks, self.side_by_side, self.versions)
+        return None if self.resumed else (*machine, bool(self.notes))
 
     def summary(self) -> dict[str, str]:
         """The figures as people read them."""
@@ -78,6 +83,7 @@ class RunReport(Experiment):
             "Tokens/s": self.tokens_per_second and f"{self.tokens_per_second:,.0f}",
             "MFU": self.mfu and f"{self.mfu:.1%}",
             "Hardware": f"{self.ranks} × {self.device}, {self.precision}, {mode}",
+            "Note": " ".join(self.notes) or None,
         }
         return {label: value for label, value in rows.items() if isinstance(value, str)}
 

@@ -13,7 +13,8 @@ from gpt.study.launch import Launcher, is_finished, share_out
 from gpt.study.results import StudyResult, analyse, best_cell
 from gpt.study.write_up import write_up
 from gpt.training.device import choose_device
-from gpt.training.plan import Plan, share_batch
+from gpt.training.microbatch import microbatch_size
+from gpt.training.plan import Plan
 from gpt.training.resume import check_same
 from gpt.training.run import resolve
 from gpt.training.signals import stop_requests
@@ -51,8 +52,9 @@ def _check_arms(study: Study, datasets: Path, ranks: int) -> bool:
     for cell in (cell for cells in study.arms.values() for cell in cells):
         try:
             plan = Plan.of(cell.config)
-            share_batch(cell.config.train, ranks)
-            on_gpus |= choose_device(cell.config.train, ranks=ranks).is_cuda
+            device = choose_device(cell.config.train, ranks=ranks)
+            microbatch_size(cell.config, ranks, device)
+            on_gpus |= device.is_cuda
             data = open_dataset(cell.config, datasets, plan.tokens)
             if cell.config.train.init_from:
                 initial_model(cell.config)

@@ -1,12 +1,13 @@
 """Everything that differs between a CPU and the kinds of GPU."""
 
+import gc
 import os
 import platform
 import re
 import resource
 import shutil
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,6 +17,10 @@ from gpt.config import TrainConfig
 from gpt.errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+CPU_LOSS_CHUNK = 256
+# From about this much work on, a run on a CPU saves more time than compiling takes.
+CPU_COMPILE_FLOPS = 5e13
 
 # Dense half-precision TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. First match wins.
 PEAK_TFLOPS = {
@@ -31,9 +36,19 @@ class Device:
     name: str
     precision: str
     compiled: bool
-    loss_chunk: int
-    note: str = ""
-    """What the user should know about an automatic choice."""
+    asked_loss_chunk: int | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should know about automatic choices."""
+
+    def eager(self, reason: str) -> "Device":
+        note = f"Running eagerly, which is slower: {reason}."
+        return replace(self, compiled=False, notes=(*self.notes, note))
+
+    @property
+    def loss_chunk(self) -> int:
+        if self.asked_loss_chunk is not None:
+            return self.asked_loss_chunk
+        return CPU_LOSS_CHUNK if self.target.type == "cpu" else 0 if self.compiled else 2048
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,6 +81,14 @@ class Device:
         if self.target.type != "cpu":
             torch.accelerator.synchronize()
 
+    def release_memory(self) -> None:
+        """Hand the memory that no tensor uses back to the GPU."""
+        gc.collect()
+        if self.is_cuda:
+            torch.cuda.empty_cache()
+        elif self.target.type == "mps":
+            torch.mps.empty_cache()
+
     def peak_memory(self) -> int:
         """Bytes of tensors on a CUDA GPU; elsewhere, of the whole process."""
         if self.is_cuda:
@@ -76,45 +99,57 @@ class Device:
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-def choose_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
-    """Resolve the config's `auto`s, or refuse what this machine cannot do."""
+def choose_device(
+    config: TrainConfig, local_rank: int = 0, ranks: int = 1, flops: float = 0
+) -> Device:
+    """Resolve the config's `auto`s for a run of `flops`, or refuse what this machine cannot do."""
     target = _target(config.device, local_rank, ranks)
     notes = []
     if config.device == "auto" and target.type == "cpu" and Path("/dev/nvidiactl").exists():
         notes.append(f"Using the CPU, though this machine has an NVIDIA driver: {why_no_cuda()}")
 
-    compiled = config.compile is True or (config.compile == "auto" and target.type == "cuda")
+    pays = target.type == "cuda" or (target.type == "cpu" and flops / ranks >= CPU_COMPILE_FLOPS)
+    compiled = pays if config.compile == "auto" else config.compile
+    precision = _precision(config.precision, target)
+    device = Device(target, _name(target), precision, compiled, config.loss_chunk, tuple(notes))
     if compiled and (obstacle := compile_obstacle(target)):
         if config.compile is True:
             raise UserError(f"train.compile is true, but {obstacle}, or set train.compile=false.")
-        notes.append(f"Running eagerly, which is slower: {obstacle}.")
-        compiled = False
-
-    chunk = config.loss_chunk
-    if chunk is None:
-        chunk = 256 if target.type == "cpu" else 0 if compiled else 2048
-    precision = _precision(config.precision, target)
-    return Device(target, _name(target), precision, compiled, chunk, "\n".join(notes))
+        return device.eager(obstacle)
+    return device
 
 
 def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
     """Choose the device, and set this process up for it."""
-    # cuBLAS reads this once, and needs it to repeat its results.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         # Large tensors on the host then cost 512 times fewer page faults.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     device = choose_device(config, local_rank, ranks)
     if device.is_cuda:
         torch.cuda.set_device(device.target)
-        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cuda.matmul.allow_tf32 = True
+    elif device.target.type == "cpu":
+        _multiply_with_onednn()
 
     deterministic = config.deterministic and device.target.type != "mps"
     torch.set_deterministic_debug_mode("error" if deterministic else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if device.compiled:  # the same switch again, by the call that also loads and tells the compiler
-        torch.use_deterministic_algorithms(deterministic)
     return device
+
+
+def _multiply_with_onednn() -> None:
+    """On AMD's CPUs with AVX-512, oneDNN's fp32 products are twice as fast as MKL's.
+
+    torch hands them over only with leave to round to bf16. oneDNN takes that leave only where there
+    is AMX, and a product that needs all of fp32's bits confirms it.
+    """
+    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+        return
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    products.fp32_precision = "bf16"
+    values = torch.full((128, 128), 1 + 2**-23)
+    if not torch.equal(values @ torch.eye(128), values):
+        products.fp32_precision = "ieee"
 
 
 def compile_obstacle(target: torch.device) -> str | None:
@@ -149,9 +184,15 @@ def _target(kind: str, local_rank: int, ranks: int) -> torch.device:
 
 
 def why_no_cuda() -> str:
+    if torch.version.cuda is None:  # as is the default wheel for Arm, which a GH200 gets
+        return (
+            f"torch {torch.__version__} was built without CUDA. On a machine with an NVIDIA GPU, "
+            f"run `uv pip install --reinstall-package torch --torch-backend=auto "
+            f"torch=={torch.__version__.partition('+')[0]}`, and export UV_NO_SYNC=1 to keep it."
+        )
     return (
         f"torch {torch.__version__} finds no GPU. Check CUDA_VISIBLE_DEVICES, and that nvidia-smi "
-        f"shows a driver for CUDA {torch.version.cuda or 12.8} or later."
+        f"shows a driver for CUDA {torch.version.cuda} or later."
     )
 
 

@@ -21,6 +21,7 @@ from gpt.records.checkpoint import METRICS_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, M
 from gpt.records.metrics import StepMetrics, to_lines
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
+from gpt.training.host_copy import HostCopy
 from gpt.training.plan import Plan
 from gpt.training.step import Trainer
 from gpt.training.world import World
@@ -40,6 +41,8 @@ class Keeper:
         self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], good_until: int
     ) -> None: ...
 
+    def discard_from(self, step: int) -> None: ...
+
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None: ...
 
 
@@ -47,6 +50,7 @@ class FolderKeeper(Keeper):
     def __init__(self, folder: RunFolder, writer: ThreadPoolExecutor) -> None:
         self.folder = folder
         self.writer = writer
+        self.weights, self.moments = HostCopy(), HostCopy()
         self.saving: Future[None] = writer.submit(lambda: None)
 
     def newest(self) -> Manifest | None:
@@ -76,17 +80,17 @@ class FolderKeeper(Keeper):
         """Copy the state to the host, and write it while a GPU carries on."""
         self.saving.result()
         config, path = manifest.config, self.folder.checkpoint(manifest.step)
-        weights = {name: tensor.cpu() for name, tensor in trainer.model.state_dict().items()}
-        moments = {name: tensor.cpu() for name, tensor in trainer.optimizer.state().items()}
+        weights = self.weights.start(trainer.model.state_dict())
+        moments = self.moments.start(trainer.optimizer.state())
         history = list(history)
 
         def write() -> None:
             if not path.exists():
                 with files.new_folder(path) as partial:
                     save_weights(
-                        partial / WEIGHTS_FILE, weights, config.model, config.data.tokenizer
+                        partial / WEIGHTS_FILE, weights(), config.model, config.data.tokenizer
                     )
-                    save_tensors(partial / OPTIMIZER_FILE, moments)
+                    save_tensors(partial / OPTIMIZER_FILE, moments())
                     (partial / METRICS_FILE).write_text(to_lines(history))
                     checkpoint.seal(partial, manifest)
             checkpoint.update_links(self.folder)
@@ -97,10 +101,14 @@ class FolderKeeper(Keeper):
         if trainer.device.target.type == "cpu":  # where nothing was copied
             self.saving.result()
 
+    def discard_from(self, step: int) -> None:
+        self.saving.result()
+        checkpoint.discard_from(self.folder, step)
+
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None:
         self.saving.result()
         if report.diverged_at:
-            checkpoint.discard_from(self.folder, report.diverged_at)
+            self.discard_from(report.diverged_at)
         self.folder.finish(report, history)
 
 

@@ -22,6 +22,7 @@ from gpt.data.token_file import TokenFile
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.records.checkpoint import Manifest
 from gpt.records.metrics import StepMetrics
+from gpt.training.compile_check import CompilerFault, check_skipped_step
 from gpt.training.divergence import DivergenceWatch
 from gpt.training.keeper import Keeper
 from gpt.training.plan import Plan
@@ -74,8 +75,12 @@ def run_steps(run: Run, last_step: int) -> bool:
     with closing(prefetch(run.data.train, run.config, run.trainer.rows, steps)) as batches:
         while run.step < last_step and not interrupted and not run.watch.diverged_at:
             count = min(burst, *(n - run.step % n for n in (last_step, interval, probe_interval)))
+            # Divergence then falls on a burst's last step, which can still be repeated.
+            count = min(count, run.watch.patience - len(run.watch.bad_steps))
             recent, interrupted = train_burst(run, batches, count, clock_start)
             last = recent[-1]
+            if last.skipped and run.trainer.device.compiled:
+                suspect_the_compiler(run)
             if last.step % probe_interval == 0:
                 last.probes = probe(run.trainer.model, probe_batch(run), run.trainer.device)
             due = last.step % interval == 0 or last.step == last_step
@@ -90,7 +95,8 @@ def run_steps(run: Run, last_step: int) -> bool:
                 save_checkpoint(run, is_leaving=interrupted or last.step == last_step)
             run.tracker.log(recent)
             steps_per_second = last.tokens_per_second / run.plan.tokens_per_step
-            burst = max(1, min(MAX_BURST_STEPS, int(MAX_BURST_SECONDS * steps_per_second)))
+            longest = 1 if run.watch.bad_steps else MAX_BURST_STEPS
+            burst = max(1, min(longest, int(MAX_BURST_SECONDS * steps_per_second)))
     return interrupted
 
 
@@ -120,9 +126,18 @@ def train_burst(
         )
         run.history.append(metrics)
         run.watch.observe(metrics)
-        if run.watch.diverged_at:
-            break
-    return run.history[steps[0] - 1 :], stop > 0
+    return run.history[-count:], stop > 0
+
+
+def suspect_the_compiler(run: Run) -> None:
+    """If the last step was skipped through the compiler's fault, what it spoilt has to go."""
+    trainer = run.trainer
+    batch = torch.from_numpy(batch_at(run.step, run.data.train, run.config, trainer.rows))
+    try:
+        check_skipped_step(trainer, run.step, batch)
+    except CompilerFault:
+        trainer.world.agree(lambda: run.keeper.discard_from(run.watch.bad_steps[0]))
+        raise
 
 
 def held_out_loss(run: Run, part: Slice, what: str) -> HeldOutLoss | None:

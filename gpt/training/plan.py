@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from gpt.config import Config, TrainConfig
-from gpt.errors import UserError
-from gpt.model.build import count_parameters
+from gpt.model.build import count_parameters, flops_per_token
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
 
@@ -17,6 +16,7 @@ class Plan:
     parameters: int
     budget: int
     tokens_per_step: int
+    flops_per_token: int
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
@@ -25,7 +25,7 @@ class Plan:
         if budget == "chinchilla":
             budget = CHINCHILLA_TOKENS_PER_PARAMETER * parameters
         per_step = config.train.batch_size * config.model.context_length
-        return cls(config.train, parameters, budget, per_step)
+        return cls(config.train, parameters, budget, per_step, flops_per_token(config.model))
 
     @property
     def steps(self) -> int:
@@ -34,6 +34,10 @@ class Plan:
     @property
     def tokens(self) -> int:
         return self.steps * self.tokens_per_step
+
+    @property
+    def flops(self) -> int:
+        return self.tokens * self.flops_per_token
 
     @property
     def warmup_steps(self) -> int:
@@ -64,19 +68,3 @@ class Plan:
         metrics = 200 * last_step
         checkpoint = 12 * self.parameters + metrics  # fp32 weights and up to two moments
         return min(saves, max(1, at_once - kept)) * checkpoint + metrics + 2**20
-
-
-def share_batch(config: TrainConfig, ranks: int) -> tuple[int, int]:
-    """Each rank's microbatches per step, and their size. All are equal, so none recompiles."""
-    batch = config.batch_size
-    if batch % ranks:
-        below = batch // ranks * ranks
-        sizes = " or ".join(str(size) for size in (below, below + ranks) if size)
-        counts = ", ".join(str(n) for n in range(1, 2 * ranks + 1) if batch % n == 0)
-        raise UserError(
-            f"{ranks} ranks cannot share a train.batch_size of {batch} evenly. Set it to {sizes}, "
-            f"or use one of these numbers of ranks: {counts}."
-        )
-    share = batch // ranks
-    size = next(n for n in range(min(share, config.microbatch_size), 0, -1) if share % n == 0)
-    return share // size, size

@@ -3,23 +3,26 @@
 import math
 import os
 import platform
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import gpt
 from gpt.config import Config
+from gpt.data.batches import batch_at
 from gpt.data.dataset import TokenData, open_dataset
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
-from gpt.model.build import flops_per_token
 from gpt.model.transformer import GPT
 from gpt.records.report import Experiment, RunReport, Status
 from gpt.records.run_folder import RunFolder
+from gpt.training.compile_check import CompilerFault, check_gradients
 from gpt.training.divergence import DivergenceWatch
-from gpt.training.keeper import keep_folder
+from gpt.training.keeper import Keeper, keep_folder
 from gpt.training.loop import Run, held_out_loss, run_steps, save_checkpoint
-from gpt.training.plan import Plan, share_batch
+from gpt.training.microbatch import microbatch_size, rank_share
+from gpt.training.plan import Plan
 from gpt.training.resume import find_resume_point, finished_report, restore
 from gpt.training.signals import SIDE_BY_SIDE, stop_requests
 from gpt.training.start import inherit_in_run, initial_model
@@ -33,7 +36,8 @@ def train(
 ) -> RunReport:
     config = inherit_in_run(config, folder, world)
     plan = Plan.of(config)
-    share_batch(config.train, world.size)
+    world = world.for_run(config.train, plan.flops)
+    world.agree(lambda: microbatch_size(config, world.size, world.device))
     data = world.agree(lambda: open_dataset(config, datasets, plan.tokens))
     _check_machines_agree(data, config, world)
     experiment = resolve(config, plan, data)
@@ -43,27 +47,55 @@ def train(
 
     config = experiment.config
     last_step = plan.steps if stop_after is None else min(stop_after, plan.steps)
-    with keep_folder(folder, world) as keeper, explain_failures(config, world.size):
-        point = find_resume_point(folder, experiment, keeper, world)
-        world.agree(lambda: keeper.check_room(plan, point.manifest.step if point else 0, last_step))
-        world.say(_introduction(config, plan, world))
+    with keep_folder(folder, world) as keeper, explain_failures(config, world):
+        try:
+            return _attempt(experiment, data, folder, keeper, world, last_step)
+        except CompilerFault as fault:
+            if config.train.compile is True:
+                raise UserError(
+                    f"train.compile is true, but {fault}. Add --set train.compile=false, or try "
+                    "another version of torch."
+                ) from fault
+            world = replace(world, device=world.device.eager(str(fault)))
+        world.device.release_memory()
+        return _attempt(experiment, data, folder, keeper, world, last_step)
 
-        model = GPT(config.model) if point else world.agree(lambda: initial_model(config))
-        trainer = Trainer(model, config, world)
-        history = restore(trainer, point, folder) if point else []
-        watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
-        for metrics in history:
-            watch.observe(metrics)
-        if point:
-            world.say(f"Resuming from step {len(history):,}")
-        if len(history) < last_step:
-            trainer.warm_up()
 
-        run_id = point.manifest.run_id if point else world.launch
-        with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
-            keeper.begin(config, history)
-            run = Run(run_id, config, plan, data, trainer, keeper, tracker, watch, stop, history)
-            return _finish(run, last_step, folder.path.resolve().name)
+def _attempt(
+    experiment: Experiment,
+    data: TokenData,
+    folder: RunFolder,
+    keeper: Keeper,
+    world: World,
+    last_step: int,
+) -> RunReport:
+    """Train from the newest checkpoint, or from the start."""
+    config, plan = experiment.config, Plan.of(experiment.config)
+    point = find_resume_point(folder, experiment, keeper, world)
+    world.agree(lambda: keeper.check_room(plan, point.manifest.step if point else 0, last_step))
+    world.say(_introduction(config, plan, world))
+
+    model = GPT(config.model) if point else world.agree(lambda: initial_model(config))
+    trainer = Trainer(model, config, world)
+    history = restore(trainer, point, folder) if point else []
+    watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
+    for metrics in history:
+        watch.observe(metrics)
+    if point:
+        world.say(f"Resuming from step {len(history):,}")
+    if len(history) < last_step:
+        if world.device.compiled:
+            world.say("Compiling, and checking the compiled gradients. That takes a minute or two")
+            check_gradients(
+                trainer, torch.from_numpy(batch_at(1, data.train, config, trainer.rows))
+            )
+        trainer.warm_up()
+
+    run_id = point.manifest.run_id if point else world.launch
+    with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
+        keeper.begin(config, history)
+        run = Run(run_id, config, plan, data, trainer, keeper, tracker, watch, stop, history)
+        return _finish(run, last_step, folder.path.resolve().name)
 
 
 def resolve(config: Config, plan: Plan, data: TokenData) -> Experiment:
@@ -92,15 +124,15 @@ def _check_machines_agree(data: TokenData, config: Config, world: World) -> None
 
 def _introduction(config: Config, plan: Plan, world: World) -> str:
     device = world.device
-    count, size = share_batch(config.train, world.size)
+    size = microbatch_size(config, world.size, device)
+    count = rank_share(config.train, world.size) // size
     lines = [
-        device.note,
+        *device.notes,
         f"Training {plan.parameters:,} parameters for {plan.steps:,} steps, {plan.tokens:,} tokens",
         f"on {world.size} × {device.name} in {device.precision}, {count} × {size} sequences per "
         "rank and step",
-        "Compiling first, which takes a minute or two" * device.compiled,
     ]
-    return "\n".join(filter(None, lines))
+    return "\n".join(lines)
 
 
 def _finish(run: Run, last_step: int, name: str) -> RunReport:
@@ -149,11 +181,13 @@ def _report(
         test_tokens=test.tokens if test else None,
         train_seconds=run.seconds,
         tokens_per_second=rate,
-        mfu=rate and world.device.mfu(rate * flops_per_token(run.config.model) / world.size),
+        mfu=rate and world.device.mfu(rate * run.plan.flops_per_token / world.size),
         device=world.device.name,
         ranks=world.size,
         precision=world.device.precision,
         compiled=world.device.compiled,
+        microbatch_size=run.trainer.microbatch,
+        notes=list(world.device.notes),
         resumed=resumed,
         side_by_side=int(os.environ.get(SIDE_BY_SIDE, 1)),
         versions={

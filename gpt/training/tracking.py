@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from gpt import console
 from gpt.config import Config
-from gpt.model.build import flops_per_token
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
@@ -26,7 +25,6 @@ class Tracker:
 @dataclass
 class LeadTracker(Tracker):
     plan: Plan
-    flops_per_token: int
     world: World
     show: console.Progress
     wandb: WandbTracker | None
@@ -36,7 +34,8 @@ class LeadTracker(Tracker):
             self.wandb.log(steps)
         last = steps[-1]
         left = (self.plan.steps - last.step) * last.seconds / last.step
-        mfu = self.world.device.mfu(last.tokens_per_second * self.flops_per_token / self.world.size)
+        flops = last.tokens_per_second * self.plan.flops_per_token
+        mfu = self.world.device.mfu(flops / self.world.size)
         parts = [
             f"step {last.step:,}/{self.plan.steps:,}",
             f"loss {last.loss:.4f}",
@@ -69,4 +68,4 @@ def track(
         if config.wandb.project:
             wandb = stack.enter_context(closing(WandbTracker(config, folder.path, run_id, history)))
         show = stack.enter_context(console.progress(plan.steps))
-        yield LeadTracker(plan, flops_per_token(config.model), world, show, wandb)
+        yield LeadTracker(plan, world, show, wandb)

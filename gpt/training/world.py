@@ -1,15 +1,20 @@
-"""The ranks of a run, and the few ways in which they talk. A lone process is a world of one."""
+"""The ranks of a run, and the few ways in which they talk. A lone process is a world of one.
+
+Decisions are taken on the hosts and travel by gloo. Only tensors that are on a GPU go through NCCL.
+"""
 
 import gc
 import os
+import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -19,11 +24,12 @@ from torch import distributed as dist
 from gpt.config import TrainConfig
 from gpt.console import library_output_to_stderr, say
 from gpt.errors import RankLostError, UserError, first_line
-from gpt.training.device import Device, open_device
+from gpt.training.device import Device, choose_device, open_device
 
 T = TypeVar("T")
 
 JOIN_SECONDS = 600
+ROUTES = Path("/proc/net/route")
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,23 @@ class World:
     launch: str = ""
     """Names this launch, the same on every rank."""
 
+    def for_run(self, config: TrainConfig, flops: int) -> "World":
+        """Decide whether this much work is compiled. That is all ranks or none."""
+        device = choose_device(config, self.local_rank, self.size, flops)
+        if not all(self.gather(device.compiled)) and device.compiled:
+            device = device.eager("another machine cannot compile")
+        return replace(self, device=device)
+
     def say(self, message: str) -> None:
         if self.rank == 0:
             say(message)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, on the host."""
+        tensor = tensor.to("cpu", copy=True)
         if self.size > 1:
-            tensor = tensor.to(self.device.target, copy=True)
             dist.all_reduce(tensor)
-        return tensor.cpu()
+        return tensor
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -58,7 +71,7 @@ class World:
         if self.size == 1:
             return tensor
         whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        dist.all_gather(list(whole.chunk(self.size)), tensor)
+        dist.all_gather_into_tensor(whole, tensor)
         return whole
 
     def copy_from(self, source: int, tensor: Tensor) -> None:
@@ -104,10 +117,14 @@ def join_world(config: TrainConfig) -> Iterator[World]:
 
     try:
         store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
+        # An NCCL timeout leaves this in torchrun's store, where it would abort every restart.
+        store.delete_key("exception_dump")
         launch = _name_launch(store, rank, size)
+        if interface := _interface_for_gloo():
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         with library_output_to_stderr():
             dist.init_process_group(
-                "nccl" if device.is_cuda else "gloo",
+                "cpu:gloo,cuda:nccl" if device.is_cuda else "gloo",
                 store=dist.PrefixStore(launch, store),
                 rank=rank,
                 world_size=size,
@@ -125,6 +142,21 @@ def join_world(config: TrainConfig) -> Iterator[World]:
     gc.collect()  # DDP's cycles would keep the group's threads alive into the interpreter's exit
     # Not on the way out of an error: closing the group would wait for the other ranks.
     dist.destroy_process_group()
+
+
+def _interface_for_gloo() -> str | None:
+    """The default route's, where other machines could not reach the one that gloo would choose.
+
+    gloo listens on the address of the host's name, which Ubuntu maps to 127.0.1.1.
+    """
+    is_alone = os.environ.get("LOCAL_WORLD_SIZE") in (None, os.environ["WORLD_SIZE"])
+    if is_alone or os.environ["MASTER_ADDR"].startswith(("localhost", "127.")):
+        return None
+    with suppress(socket.gaierror):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return None
+    routes = map(str.split, ROUTES.read_text().splitlines()) if ROUTES.exists() else ()
+    return next((name for name, destination, *_ in routes if destination == "00000000"), None)
 
 
 def _name_launch(store: dist.Store, rank: int, size: int) -> str:

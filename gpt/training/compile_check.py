@@ -1,0 +1,144 @@
+"""Make the compiled step prove, on this machine, that it computes what the eager one does."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+from torch.utils.checkpoint import checkpoint
+
+from gpt.errors import first_line
+from gpt.training.step import Objective, Trainer
+
+# A gradient may always be off by this share of its norm. On a GPU, fp32 products round like fp16.
+TOLERANCE = {"bf16": 0.02, "fp16": 0.005, "fp32": 0.005}
+ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "fp32": 2**-11}
+ROUNDING_TRIALS = 8
+FP16_MARGIN = 16  # an overflow this near to the loss scale is no fault of the compiler's
+FAR_FROM_OVERFLOW = 1e12  # for a gradient's norm, whose square has to fit in fp32
+
+Gradients = dict[str, Tensor]
+
+
+class CompilerFault(Exception):  # every rank raises it, with the same reason
+    """The compiled step cannot be trusted here."""
+
+
+def check_gradients(trainer: Trainer, batch: Tensor) -> None:
+    """Compare each parameter's gradient on a microbatch. It leaves the trainer as it was."""
+    batch = trainer.device.upload(batch[: trainer.microbatch])
+    scale = trainer.optimizer.scaler.current() / batch[:, 1:].numel()
+    if trainer.optimizer.scaler.enabled:
+        scale /= FP16_MARGIN
+    # Zeros would stop the gradients behind them, and a gain of one would hide a missing factor.
+    with _with_noise(trainer.model, 0.1, seed=0):
+        fault = _compare(trainer, batch, scale)
+    trainer.device.release_memory()
+    if fault := next(filter(None, trainer.world.gather(fault)), None):
+        raise CompilerFault(fault)
+
+
+def check_skipped_step(trainer: Trainer, step: int, batch: Tensor) -> None:
+    """Repeat eagerly the step that was just skipped, and so left the weights as they were."""
+    batch, scaler = trainer.device.upload(batch), trainer.optimizer.scaler
+    loss_scale = scaler.current() * (FP16_MARGIN if scaler.enabled else 1)
+    scale = loss_scale / batch[:, 1:].numel()
+    norms = [
+        get_total_norm(_eager_gradients(trainer, step, batch, first, scale).values()) / loss_scale
+        for first in range(0, len(batch), trainer.microbatch)
+    ]
+    if all(trainer.world.gather(bool(torch.stack(norms).sum() < FAR_FROM_OVERFLOW))):
+        raise CompilerFault(
+            f"at step {step:,} the compiled gradient was not finite, and the eager one is"
+        )
+
+
+def _compare(trainer: Trainer, batch: Tensor, scale: Tensor) -> str | None:
+    eager = _eager_gradients(trainer, 0, batch, 0, scale)  # first: it shows a model's own errors
+    try:
+        with trainer.without_all_reduce():
+            loss = trainer.microbatch_loss(trainer.objective, 0, batch, 0, scale)
+            errors = _distances(_gradients(trainer.model, loss), eager)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        return f"torch.compile failed ({first_line(error)})"
+
+    norms = {name: gradient.norm().item() for name, gradient in eager.items()}
+    tolerance = TOLERANCE[trainer.device.precision]
+    # Where the eager gradient is not finite either, there is nothing to compare with.
+    suspects = [n for n, norm in norms.items() if norm < math.inf and errors[n] > tolerance * norm]
+    if not suspects:
+        return None
+
+    # A sum that nearly cancels is mostly rounding. The fewer its values, the wider that varies.
+    rounding = _rounding_errors(trainer, batch, scale, eager)
+    wrong = {
+        name: errors[name] / norms[name] if norms[name] else math.inf
+        for name in suspects
+        if errors[name] == math.inf
+        or errors[name] > (2 + 6 / math.sqrt(eager[name].numel())) * rounding[name]
+    }
+    if not wrong:
+        return None
+    worst = max(reversed(wrong), key=wrong.__getitem__)  # a fault spreads to the layers before it
+    how = "is not finite" if errors[worst] == math.inf else f"is off by {wrong[worst]:.0%}"
+    return (
+        f"the compiled gradient of {worst} {how} ({len(wrong)} of {len(norms)} gradients differ "
+        "from the eager ones)"
+    )
+
+
+def _rounding_errors(
+    trainer: Trainer, batch: Tensor, scale: Tensor, eager: Gradients
+) -> dict[str, float]:
+    """How far each eager gradient typically moves when the weights move by a rounding."""
+    trials = []
+    for seed in range(1, ROUNDING_TRIALS + 1):
+        with _with_noise(trainer.model, ROUNDING[trainer.device.precision], seed):
+            trials.append(_distances(_eager_gradients(trainer, 0, batch, 0, scale), eager))
+    return {name: math.hypot(*(t[name] for t in trials)) / math.sqrt(len(trials)) for name in eager}
+
+
+def _eager_gradients(
+    trainer: Trainer, step: int, batch: Tensor, first: int, scale: Tensor
+) -> Gradients:
+    """Each block is computed twice and not stored, so this fits wherever the compiled step does."""
+    objective = Objective(trainer.model, trainer.device.eager("to compare"))
+    for block in trainer.model.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    try:
+        loss = trainer.microbatch_loss(objective, step, batch, first, scale)
+    finally:
+        for block in trainer.model.blocks:
+            del block.forward
+    return _gradients(trainer.model, loss)
+
+
+def _gradients(model: nn.Module, loss: Tensor) -> Gradients:
+    # autograd.grad fills no .grad, so neither the optimizer nor DDP notices.
+    names, parameters = zip(*model.named_parameters())
+    return dict(zip(names, torch.autograd.grad(loss, parameters)))
+
+
+def _distances(found: Gradients, wanted: Gradients) -> dict[str, float]:
+    distances = {name: (found[name] - wanted[name]).norm().item() for name in wanted}
+    return {name: math.inf if math.isnan(value) else value for name, value in distances.items()}
+
+
+@contextmanager
+def _with_noise(model: nn.Module, share: float, seed: int) -> Iterator[None]:
+    """For a while, add noise of this share of each parameter's size. Zeros count as 0.1."""
+    weights = [parameter.detach() for parameter in model.parameters()]
+    originals = [weight.to("cpu", copy=True) for weight in weights]
+    rng = torch.Generator(weights[0].device).manual_seed(seed)
+    for weight in weights:
+        size = weight.square().mean().sqrt()
+        noise = torch.empty_like(weight).normal_(std=share, generator=rng)
+        weight += noise * torch.where(size > 0, size, 0.1)
+    try:
+        yield
+    finally:
+        for weight, original in zip(weights, originals):
+            weight.copy_(original)

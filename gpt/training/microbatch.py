@@ -1,0 +1,72 @@
+"""How a step's batch is shared among the ranks, and cut into microbatches of one size."""
+
+import math
+from fractions import Fraction
+
+import torch
+
+from gpt.config import Config, ModelConfig, TrainConfig
+from gpt.errors import UserError
+from gpt.model.build import count_parameters
+from gpt.model.loss import LONGEST_SUM
+from gpt.training.device import Device
+
+AUTO_WITHOUT_CUDA = 12
+AUTO_MEMORY_SHARE = 2 / 3  # the rest is for the allocator's gaps, NCCL and the estimate's error
+
+
+def rank_share(config: TrainConfig, ranks: int) -> int:
+    """The sequences that each rank takes in a step."""
+    batch = config.batch_size
+    if batch % ranks:
+        below = batch // ranks * ranks
+        sizes = " or ".join(str(size) for size in (below, below + ranks) if size)
+        counts = ", ".join(str(n) for n in range(1, 2 * ranks + 1) if batch % n == 0)
+        raise UserError(
+            f"{ranks} ranks cannot share a train.batch_size of {batch} evenly. Set it to {sizes}, "
+            f"or use one of these numbers of ranks: {counts}."
+        )
+    return batch // ranks
+
+
+def even_sizes(share: int, most: float = math.inf) -> list[int]:
+    """The sizes that cut a share into equal microbatches, so that none of them recompiles."""
+    return [size for size in range(1, share + 1) if share % size == 0 and size <= max(1, most)]
+
+
+def microbatch_size(config: Config, ranks: int, device: Device) -> int:
+    share, asked = rank_share(config.train, ranks), config.train.microbatch_size
+    if asked == "auto" and device.is_cuda:
+        return _suit_the_gpu(config.model, share, device)
+    most = AUTO_WITHOUT_CUDA if asked == "auto" else asked
+    if longest := LONGEST_SUM.get(device.target.type):  # a weight's gradient sums over the tokens
+        if config.model.context_length > longest:
+            raise UserError(
+                f"A model.context_length above {longest:,} can give wrong gradients on this "
+                f"device ({device.name}). Lower it, or set train.device=cpu."
+            )
+        most = min(most, longest // config.model.context_length)
+    return even_sizes(share, most)[-1]
+
+
+def _suit_the_gpu(model: ModelConfig, share: int, device: Device) -> int:
+    """Of the sizes that fit, the one that keeps most of the GPU busy, and then the largest.
+
+    Repeatable attention runs its backward pass as one block per sequence and head, so a last wave
+    that is only partly full leaves multiprocessors idle.
+    """
+    gpu = torch.cuda.get_device_properties(device.target)
+    fixed, per_sequence = estimate_memory(model, device.dtype)
+    sizes = even_sizes(share, (AUTO_MEMORY_SHARE * gpu.total_memory - fixed) / per_sequence)
+
+    def busy(size: int) -> Fraction:
+        waves = Fraction(size * model.n_heads, gpu.multi_processor_count)
+        return waves / math.ceil(waves)
+
+    return max(sizes, key=lambda size: (busy(size), size))
+
+
+def estimate_memory(model: ModelConfig, dtype: torch.dtype) -> tuple[int, int]:
+    """Bytes for a step, and more for each sequence. Fitted, from above, to rehearsals' peaks."""
+    values_per_token = 17 * model.n_layers * model.emb_dim + 2 * model.vocab_size
+    return 24 * count_parameters(model), dtype.itemsize * values_per_token * model.context_length
