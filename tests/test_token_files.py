@@ -2,14 +2,12 @@
 
 import json
 import os
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.hub import Repo
-from support.processes import Forked, run_ranks
+from support.processes import Forked
 from support.runs import report, train, train_args
 
 from gpt.config import load_config
@@ -106,25 +104,3 @@ def test_each_epoch_visits_every_sequence_once_in_an_order_of_its_own():
     assert sorted(order()[:20]) == sorted(order()[20:]) == list(range(20))
     assert order()[:20] != order()[20:]
     assert order() != order("train.seed=1")
-
-
-def test_a_slow_download_happens_once_while_the_ranks_wait_and_then_needs_no_network(hub):
-    hub.repos["me/tokens"] = Repo({p.name: p.read_bytes() for p in Path("datasets/tiny").iterdir()})
-
-    def is_the_download(request):
-        return request.startswith("GET") and request.endswith("train.safetensors")
-
-    hub.intercept = lambda _: is_the_download(hub.requests[-1]) and time.sleep(5)
-    settings = {"data__dataset": "me/tokens", "train__collective_timeout": 3}
-    run_ranks(2, *train_args("run", **settings), env=hub.env)
-    assert sum(map(is_the_download, hub.requests)) == 1
-
-    hub.requests.clear()
-    Forked(*train_args("again", **settings), env=hub.env).wait().ok()
-    assert hub.requests == []
-
-
-def test_a_hub_dataset_that_is_missing_or_holds_text_is_explained(hub):
-    hub.repos["me/text"] = Repo({"data.jsonl": b"{}"})
-    for name, remedy in [("me/text", "gptlab prepare"), ("me/absent", "hf auth login")]:
-        Forked(*train_args("run", data__dataset=name), env=hub.env).wait().refused(name, remedy)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from gpt import files
 from gpt.config import Config, Slice
-from gpt.console import say
 from gpt.data.builtin import BUILTIN_DATASETS, prepare_builtin
+from gpt.data.download import download, remove_partials
 from gpt.data.prepare import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import TokenFile
-from gpt.errors import UserError, first_line
+from gpt.errors import UserError
 from gpt.hub_ids import HUB_ID
 
 DEFAULT_VALIDATION_TOKENS = 1_000_000
@@ -111,48 +111,18 @@ def fetch(name: str, datasets: Path) -> Path:
     def is_there() -> bool:
         return (folder / TRAIN_FILE).exists() and (folder / VALIDATION_FILE).exists()
 
-    if is_there():
-        return folder
     is_hub_id = HUB_ID.fullmatch(name)
-    if name not in BUILTIN_DATASETS and not is_hub_id:
-        raise UserError(
-            f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "
-            f"SOURCE --out {folder}`, or set data.dataset to a Hub id such as user/name."
-        )
-    with files.lock(folder.with_name(f".{folder.name}.fetching")):
-        if is_there():
-            return folder
-        if is_hub_id:
-            _download(name, folder)
-        else:
-            prepare_builtin(BUILTIN_DATASETS[name], folder)
-    return folder
-
-
-def _download(repo: str, folder: Path) -> None:
-    from huggingface_hub import HfApi
-
-    api = HfApi()
-    try:
-        info = api.dataset_info(repo)
-        offered = {sibling.rfilename for sibling in info.siblings or []}
-        if not {TRAIN_FILE, VALIDATION_FILE} <= offered:
+    if not is_there():
+        if name not in BUILTIN_DATASETS and not is_hub_id:
             raise UserError(
-                f"The Hub dataset {repo} lacks {TRAIN_FILE} or {VALIDATION_FILE}. If it holds "
-                f"text, tokenise it with `gptlab prepare {repo} --out DIR`."
+                f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "
+                f"SOURCE --out {folder}`, or set data.dataset to a Hub id such as user/name."
             )
-        say(f"Downloading {repo} to {folder}")
-        # The client renames each file into place when it is whole, so the last one marks the end.
-        for name in (RECORD_FILE, VALIDATION_FILE, TRAIN_FILE):
-            if name in offered and not (folder / name).exists():
-                api.hf_hub_download(
-                    repo, name, repo_type="dataset", revision=info.sha, local_dir=folder
-                )
-    except UserError:
-        raise
-    except Exception as error:  # the client passes on whatever its HTTP library raises
-        raise UserError(
-            f"{folder} has no token files, and downloading {repo} from the Hub failed "
-            f"({first_line(error)}). Check data.dataset, the network, the disk and, for a private "
-            "dataset, `hf auth login`. Then run the same command again."
-        ) from error
+        with files.lock(folder.with_name(f".{folder.name}.fetching")):
+            if is_hub_id and not is_there():
+                download(name, folder)
+            elif not is_there():
+                prepare_builtin(BUILTIN_DATASETS[name], folder)
+    if is_hub_id:
+        remove_partials(folder)
+    return folder

@@ -18,6 +18,7 @@ from gpt.data.documents import (
     format_of,
     read_documents,
 )
+from gpt.data.download import TIMEOUT_SECONDS
 from gpt.errors import UserError, first_line
 from gpt.hub_ids import is_hub_id
 
@@ -109,7 +110,7 @@ def _hub_shards(repo: str, options: ReadOptions, hub: HubOptions) -> list[Source
             raise failure(error) from error
 
     try:
-        commit = HfApi().dataset_info(repo, revision=hub.revision).sha
+        commit = HfApi().dataset_info(repo, revision=hub.revision, timeout=TIMEOUT_SECONDS).sha
         stream = datasets.load_dataset(
             repo, hub.subset, split=hub.split, revision=commit, streaming=True
         )

@@ -18,10 +18,22 @@ class Repo:
     files: dict = field(default_factory=dict)
     private: bool = False
     commits: int = 0
+    lists_only_names: bool = False
 
     @property
     def sha(self):
         return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+
+
+def describe(file, repo):
+    """Git holds a small file itself, and only a pointer to a large one."""
+    blob = data = repo.files[file]
+    facts = {"size": len(data)}
+    if file.endswith(".safetensors"):
+        sha256 = hashlib.sha256(data).hexdigest()
+        blob = f"oid sha256:{sha256}".encode()
+        facts["lfs"] = {"size": len(data), "sha256": sha256, "pointerSize": len(blob)}
+    return facts | {"blobId": hashlib.sha1(b"blob %d\0" % len(blob) + blob).hexdigest()}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -70,6 +82,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def on_revision(self, name, repo, _):
         siblings = [{"rfilename": file} for file in repo.files]
+        if "blobs=true" in self.path.lower() and not repo.lists_only_names:
+            siblings = [entry | describe(entry["rfilename"], repo) for entry in siblings]
         self.reply({"id": name, "sha": repo.sha, "private": repo.private, "siblings": siblings})
 
     def entries(self, repo):
