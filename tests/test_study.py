@@ -40,6 +40,8 @@ def started(monkeypatch):
         def poll(self):
             return 0
 
+        def communicate(self): ...
+
     def start(self, trial, place):
         names.append(trial.name)
         trial.folder.path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from gpt.cli.models import evaluate, export, sample, upload
 from gpt.cli.prepare import prepare
 from gpt.cli.studies import report, study
 from gpt.cli.train import train
-from gpt.console import say
+from gpt.console import output_may_close, say
 from gpt.errors import UserError
 
 
@@ -57,6 +57,7 @@ def main(command: click.Command = gptlab) -> None:
         )
 
 
+@output_may_close()
 def _fail(message: str, status: int) -> NoReturn:
     """Say it once per machine, however many ranks have met it."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))

@@ -8,6 +8,7 @@ import click
 
 from gpt import console
 from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, set_option
+from gpt.training.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
     from gpt.study.design import Study
@@ -27,6 +28,7 @@ UNFINISHED_STATUS = 1
     "--parallel", type=Whole(1, 1024), default=1, help="Runs at once, on separate GPUs or cores."
 )
 @click.option("--dry-run", is_flag=True, help="Print the study's size. Needs no data and no GPU.")
+@outliving_the_terminal()
 def study(
     name: str,
     datasets: Path,

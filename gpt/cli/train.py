@@ -11,6 +11,7 @@ import click
 from gpt import console
 from gpt.cli.common import DIVERGED_STATUS, FOLDER, Whole, echo, echo_fields, set_option
 from gpt.errors import UserError
+from gpt.training.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
     from gpt.config import Config
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     help="Save at this step and stop, with the schedule unchanged. 0 saves the initial weights.",
 )
 @click.option("--dry-run", is_flag=True, help="Print the run's size. Needs no data and no GPU.")
+@outliving_the_terminal()
 def train(
     name: str,
     datasets: Path,

@@ -17,6 +17,14 @@ from gpt.records.run_folder import config_text
 from gpt.study.design import Trial
 from gpt.training.signals import SIDE_BY_SIDE
 
+# Without HUP in this list, torchrun keeps ignoring it, as the study does.
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--signals-to-handle=SIGTERM,SIGINT,SIGQUIT",
+]
+
 
 def share_out(parallel: int, ranks: int, on_gpus: bool) -> list[dict[str, str]]:
     """The environment of each place in which a run can go: its own GPUs, and its share of cores."""
@@ -59,7 +67,9 @@ class Launcher:
                 for number, place in enumerate(self.places):
                     if number in running and running[number][1].poll() is not None:
                         done += 1
-                        say(f"[{done}/{total}] {self._outcome(running.pop(number)[0])}")
+                        trial, process = running.pop(number)
+                        process.communicate()  # which closes its pipe
+                        say(f"[{done}/{total}] {self._outcome(trial)}")
                     if number not in running and waiting:
                         running[number] = waiting[0], self._start(waiting.pop(0), place)
                 time.sleep(0.05)
@@ -67,18 +77,19 @@ class Launcher:
             for _, process in running.values():
                 process.terminate()  # which saves a checkpoint
             for _, process in running.values():
-                process.wait()
+                process.communicate()
 
     def _start(self, trial: Trial, place: dict[str, str]) -> "subprocess.Popen[bytes]":
         folder = trial.folder.path.absolute()
         folder.parent.mkdir(parents=True, exist_ok=True)
         files.write_whole(config := folder.with_suffix(".yaml"), config_text(trial.config))
-        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={self.ranks}"]
+        torchrun = [*TORCHRUN, f"--nproc_per_node={self.ranks}"]
         train = ["-m", "gpt", "train", str(config), str(self.datasets.absolute())]
         command = [sys.executable, *torchrun * (self.ranks > 1), *train, f"--run-dir={folder}"]
         with trial.log_file.open("wb") as log:
+            # The pipe closes if the study is killed, and the run takes that as a request to stop.
             return subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | place
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | place
             )
 
     def _outcome(self, trial: Trial) -> str:

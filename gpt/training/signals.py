@@ -1,12 +1,35 @@
 """Notice a request to stop, and leave acting on it to the next step boundary."""
 
 import os
+import select
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from gpt.console import output_may_close
+
 # A study sets this for its runs: how many of them share the machine.
 SIDE_BY_SIDE = "GPTLAB_SIDE_BY_SIDE"
+
+# Read at start-up, because torchrun may be killed during a download or while compiling.
+_FIRST_PARENT = os.getppid()
+
+
+@contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    """A hang-up, such as a dropped SSH connection, is no request to stop.
+
+    HUP is ignored and not handled, so that compilers and a study's runs inherit that. Under
+    torchrun it is left alone: a torchrun that passes HUP on kills its ranks 30 seconds later.
+    """
+    earlier = signal.getsignal(signal.SIGHUP)
+    if not _is_under_torchrun():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with output_may_close():
+            yield
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
 
 
 @contextmanager
@@ -14,14 +37,23 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     """Yield a function that says whether this process has been asked to stop."""
     received: list[int] = []
     numbers = [signal.SIGTERM, signal.SIGINT]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means carry on
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
     earlier = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
-
-    # A run would outlive a torchrun or a study that is killed, and keep the GPUs and the folder.
-    launcher = os.getppid() if os.environ.keys() & {"TORCHELASTIC_RUN_ID", SIDE_BY_SIDE} else None
     try:
-        yield lambda: bool(received) or launcher not in (None, os.getppid())
+        yield lambda: bool(received) or _is_orphaned()
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+def _is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _is_orphaned() -> bool:
+    """A run would outlive a killed torchrun or study, and keep the GPUs and the folder."""
+    if _is_under_torchrun() and os.getppid() != _FIRST_PARENT:
+        return True
+    # A study holds the other end of its runs' stdin, through torchrun too, and writes nothing.
+    return SIDE_BY_SIDE in os.environ and bool(select.select([0], [], [], 0)[0])
