@@ -1,17 +1,22 @@
 """The benchmark's arithmetic and plumbing. Nothing here depends on how fast the machine is."""
 
 import json
+import math
+import os
+import random
+import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support.processes import gptlab, torchrun
+from support.processes import ROOT, Command, gptlab, torchrun
 from support.reference import as_transformers, random_ids, random_model
 from support.runs import strict_json
 
-from gpt.bench import compare
+from gpt.bench import compare, turns
 from gpt.bench.peer import PeerTrainer
-from gpt.bench.timing import Timing, matmul_rate
+from gpt.bench.timing import Start, Turn
 from gpt.config import load_config
 from gpt.model.build import flops_per_token
 from gpt.training.device import Device
@@ -43,39 +48,79 @@ def test_the_peer_does_the_same_work():
 
 
 @pytest.fixture
-def turns(monkeypatch):
-    """Scripted timings in place of processes. Returns who was timed, in order."""
-    order = []
+def order(monkeypatch):
+    """Scripted timings in place of processes, on a machine whose speed drifts by a third."""
+    order, rng = [], random.Random(0)
 
-    def scripted(function, config, is_peer, *_):
-        if function is matmul_rate:
-            return 1e9
-        compiled = config.train.compile is True
-        order.append(("peer" if is_peer else "ours", compiled))
-        if config.train.microbatch_size == 8 and config.train.seed == 0:
-            raise OutOfMemoryError("Out of memory")
-        seconds = (4 - compiled if is_peer else 2) * 8 / config.train.microbatch_size
-        device = Device(torch.device("cpu"), "scripted", "fp32", compiled, 0)
-        return Timing(device, [seconds] * 3, seconds + 9, 500 if is_peer else 200)
+    class Scripted:
+        def __init__(self, config, is_peer, trace):
+            self.train, self.is_peer = config.train, is_peer
+            self.compiled = config.train.compile is True
+            self.seconds = (4 - self.compiled if is_peer else 2) * 8 / config.train.microbatch_size
 
-    monkeypatch.setattr(compare, "_apart", scripted)
+        def start(self):
+            if self.train.microbatch_size == 8 and self.train.seed == 0:
+                raise OutOfMemoryError("Out of memory")
+            device = Device(torch.device("cpu"), "scripted", "fp32", self.compiled)
+            return Start(device, self.train.microbatch_size, self.seconds + 9)
+
+        def turn(self, steps):
+            order.append("ours" if not self.is_peer else "compiled" if self.compiled else "eager")
+            drift = 1 + 0.3 * math.sin(len(order) / 20) + rng.gauss(0, 0.02)
+            factor = drift if self.train.seed == 1 else 1
+            return Turn(self.seconds * factor, 500 if self.is_peer else 200)
+
+        def close(self): ...
+
+    monkeypatch.setattr(turns, "StepTimer", Scripted)
+    monkeypatch.setattr(compare, "matmul_rate", lambda *_: 1e9)
     return order
 
 
-def test_sides_take_turns_and_the_faster_peer_is_the_yardstick(turns):
-    rows = strict_json(gptlab("bench", "tiny", "--vs", "transformers", "--json").ok().out)["rows"]
-    assert turns == [("ours", False), ("peer", False), ("peer", True)] * 2
+def against_the_peer(*options):
+    return strict_json(gptlab("bench", "tiny", "--vs=transformers", "--json", *options).ok().out)
+
+
+def test_sides_take_turns_and_the_faster_peer_is_the_yardstick(order):
+    result = against_the_peer()
+    sides, rows = ["ours", "eager", "compiled"], result["rows"]
+    assert order == (sides + (sides + sides[::-1]) * 3) * 2
     assert rows[0]["tokens_per_second"] == 64
     assert rows[0]["matmul_share"] == pytest.approx(
         64e-9 * flops_per_token(load_config("tiny").model)
     )
     assert (rows[0]["speed_vs_peer"], rows[0]["memory_vs_peer"]) == pytest.approx((1.5, 0.4))
+    assert [result["lead"], *result["lead_interval"]] == pytest.approx([1.5] * 3)
     assert [row["compile_seconds"] for row in rows] == pytest.approx([0, 0, 9])
 
 
-def test_a_sweep_finds_the_fastest_that_fits(turns):
+def test_the_lead_withstands_drift_and_its_interval_covers_the_truth(order):
+    results = [against_the_peer("--set=train.seed=1") for _ in range(40)]
+    assert [result["lead"] for result in results] == pytest.approx([1.5] * 40, 0.025)
+    intervals = [result["lead_interval"] for result in results]
+    assert sum(low < 1.5 < high for low, high in intervals) >= 36
+    assert max(high - low for low, high in intervals) < 0.12
+
+
+def test_every_row_of_a_sweep_meets_its_own_peers(order):
+    rows = against_the_peer("--sweep=train.microbatch_size", "--sweep=train.seed=2,3")["rows"]
+    assert [row["speed_vs_peer"] for row in rows[:8]] == pytest.approx([1.5] * 8)
+
+
+def test_a_sweep_finds_the_fastest_that_fits(order):
     out = gptlab("bench", "tiny", "--set=train.seed=0", "--sweep=train.microbatch_size").ok().out
     assert "train.microbatch_size=8: Out of memory" in out
     assert "Fastest: train.microbatch_size=4" in out
     gptlab("bench", "tiny", "--sweep=train.seed").refused("needs its values")
     gptlab("bench", "tiny", "--sweep=model.norm_type=rms").refused("model.norm_type")
+
+
+def test_the_gpu_script_carries_on_past_a_failure_and_keeps_every_result():
+    env = {
+        "CUDA_VISIBLE_DEVICES": "",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    Command(ROOT / "benchmarks/gpu.sh", "machine", "microbatch", env=env).wait().ok(1)
+    results = Path("gpu-results.txt").read_text()
+    assert re.search(r"machine: FAILED in \d+ s\nmicrobatch: FAILED", results)
+    assert results.count("Error:") == 2

@@ -1,22 +1,35 @@
 """The choices that are made for a GPU, checked by describing one to torch."""
 
+import os
+import socket
 import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support.processes import gptlab
-from support.runs import train
+from support.runs import assert_close_runs, report, train
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpt.config import TrainConfig
+from gpt.config import TrainConfig, load_config
 from gpt.errors import UserError
-from gpt.training.device import open_device
+from gpt.model import loss
+from gpt.training import world
+from gpt.training.device import choose_device, open_device
+from gpt.training.microbatch import microbatch_size
+from gpt.training.plan import Plan
 
 
 @pytest.fixture
 def pretend(monkeypatch):
-    def describe(name="NVIDIA A100-SXM4-40GB", capability=(8, 0)):
+    def describe(name="NVIDIA A100-SXM4-40GB", capability=(8, 0), gib=39, multiprocessors=108):
         answers = {"is_available": True, "device_count": 2, "set_device": None}
         answers |= {"get_device_name": name, "get_device_capability": capability}
+        properties = SimpleNamespace(
+            total_memory=gib * 2**30, multi_processor_count=multiprocessors
+        )
+        answers["get_device_properties"] = properties
         for function, answer in answers.items():
             monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
 
@@ -64,5 +77,107 @@ def test_without_a_compiler_auto_runs_eagerly_and_true_refuses(pretend, monkeypa
 
 def test_cuda_never_falls_back_to_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
     train("run", train__device="cuda").refused("finds no GPU", "train.device=cpu")
     gptlab("gpus").refused("nvidia-smi")
+
+
+def test_a_torch_without_cuda_is_not_blamed_on_the_driver(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    for result in (train("run", train__device="cuda"), gptlab("gpus")):
+        assert "driver" not in result.refused("built without CUDA", "uv pip install").err
+
+
+def test_cublas_is_left_at_its_defaults(pretend, monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    pretend()
+    open_device(TrainConfig())
+    assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("gib", "multiprocessors", "ranks", "size"),
+    [
+        (39, 108, 8, 12),
+        (39, 108, 1, 32),
+        (79, 132, 1, 32),
+        (79, 132, 2, 48),
+        (79, 132, 8, 12),
+        (139, 132, 1, 96),
+        (15, 40, 1, 6),
+        (8, 40, 1, 2),
+        (2, 40, 1, 1),
+    ],
+)
+def test_the_automatic_microbatch_follows_the_gpu(pretend, gib, multiprocessors, ranks, size):
+    pretend(gib=gib, multiprocessors=multiprocessors)
+    config = load_config("8xa100m40-base")
+    assert microbatch_size(config, ranks, choose_device(config.train)) == size
+
+
+def test_the_automatic_microbatch_is_recorded_and_changes_no_result():
+    train("auto", train__microbatch_size="Auto", train__batch_size=32).ok()
+    train("whole", train__microbatch_size=32, train__batch_size=32).ok()
+    assert [report(run)["microbatch_size"] for run in ("auto", "whole")] == [8, 32]
+    assert_close_runs("auto", "whole")
+    train("run", train__microbatch_size="most").refused("auto or a positive whole number")
+
+
+@pytest.mark.parametrize(("name", "compiled"), [("quickstart", False), ("cpu-small", True)])
+def test_a_cpu_compiles_only_a_run_that_is_long_enough(name, compiled):
+    config = load_config(name, ["train.device=cpu"])
+    assert choose_device(config.train, flops=Plan.of(config).flops).compiled == compiled
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 64), (300, 2000, 500), (5000, 256, 256)])
+def test_fp32_products_on_a_cpu_keep_all_their_bits(shape):
+    open_device(TrainConfig(device="cpu"))
+    rng = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(size, generator=rng) for size in (shape[:2], shape[1:]))
+    exact = a.double() @ b.double()
+    assert (a @ b - exact).norm() < 2e-6 * exact.norm()
+
+
+class LongestSum(TorchDispatchMode):
+    terms = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__.rstrip("_") in ("mm", "addmm", "bmm", "baddbmm"):
+            self.terms = max(self.terms, args[-1].size(-2))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("chunk", [0, 24, 4096])
+def test_no_product_sums_more_terms_than_the_device_gets_right(chunk, monkeypatch):
+    """As on an Apple GPU, with a limit that is below the vocabulary and a microbatch's tokens."""
+    assert loss.LONGEST_SUM["mps"] < 32_767
+    settings = {"train__loss_chunk": chunk, "train__probe_interval": 10, "train__batch_size": 16}
+    settings |= {"train__microbatch_size": 16}
+    train("plain", **settings).ok()
+    monkeypatch.setitem(loss.LONGEST_SUM, "cpu", 200)
+    with LongestSum() as longest:
+        train("short", **settings).ok()
+    assert longest.terms == 200
+    assert_close_runs("short", "plain")
+    train("long", model__context_length=256).refused("model.context_length", "wrong gradients")
+
+
+@pytest.mark.parametrize(
+    ("own_address", "first_host", "local_ranks", "interface"),
+    [
+        ("127.0.1.1", "first", "8", "ens5"),
+        ("10.0.0.2", "first", "8", None),
+        ("127.0.1.1", "first", "16", None),
+        ("127.0.1.1", "127.0.0.1", "8", None),
+    ],
+)
+def test_gloo_does_not_offer_other_machines_a_loopback_address(
+    monkeypatch, own_address, first_host, local_ranks, interface
+):
+    Path("routes").write_text("Iface\tDestination\ndocker0\t000011AC\nens5\t00000000\n")
+    monkeypatch.setattr(world, "ROUTES", Path("routes"))
+    monkeypatch.setattr(socket, "gethostbyname", lambda name: own_address)
+    launch = {"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": local_ranks, "MASTER_ADDR": first_host}
+    monkeypatch.setattr(os, "environ", launch)
+    assert world._interface_for_gloo() == interface

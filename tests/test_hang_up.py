@@ -10,6 +10,8 @@ from support.processes import ROOT
 from support.runs import report, saved_steps, strict_json
 from support.terminal import Terminal
 
+pytestmark = pytest.mark.slow
+
 STEPS, ENDLESS = 150, 10_000
 RUN, STUDY_RUN = "runs/tiny", "out/runs/a/seed-1"
 TORCHRUN = "uv run torchrun --standalone --nproc_per_node=2 ddp_train.py tiny.yaml datasets"

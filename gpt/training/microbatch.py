@@ -68,5 +68,7 @@ def _suit_the_gpu(model: ModelConfig, share: int, device: Device) -> int:
 
 def estimate_memory(model: ModelConfig, dtype: torch.dtype) -> tuple[int, int]:
     """Bytes for a step, and more for each sequence. Fitted, from above, to rehearsals' peaks."""
-    values_per_token = 17 * model.n_layers * model.emb_dim + 2 * model.vocab_size
-    return 24 * count_parameters(model), dtype.itemsize * values_per_token * model.context_length
+    stream = model.n_layers * model.emb_dim
+    eager, compiled = 32 * stream, 16 * stream + 2 * model.vocab_size  # values kept for a token
+    per_sequence = max(eager, compiled) * dtype.itemsize * model.context_length
+    return 26 * count_parameters(model), per_sequence

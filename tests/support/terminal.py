@@ -11,29 +11,13 @@ from pathlib import Path
 
 from support.processes import ROOT, wait_until
 
-# The real `uv run` would sync an environment. This does what it does with signals: it stays as the
-# parent, passes TERM and HUP on, and leaves INT to the terminal.
-UV = f"""#!{sys.executable}
-import signal, subprocess, sys
-
-command = [sys.executable] * sys.argv[2].endswith(".py") + sys.argv[2:]
-child = subprocess.Popen(command)
-signal.signal(signal.SIGINT, lambda *_: None)
-for number in (signal.SIGTERM, signal.SIGHUP):
-    signal.signal(number, lambda number, _: child.send_signal(number))
-sys.exit(child.wait())
-"""
-
 
 class Terminal:
     def __init__(self):
-        Path("bin").mkdir(exist_ok=True)
-        Path("bin/uv").write_text(UV)
-        Path("bin/uv").chmod(0o755)
         Path("ddp_train.py").write_text((ROOT / "ddp_train.py").read_text())
-        path = f"{Path('bin').absolute()}:{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.name, self.screen = uuid.uuid4().hex, ""
-        env = os.environ | {"PATH": path, "TERM": "xterm", "HISTFILE": "", "TERMINAL": self.name}
+        env = os.environ | {"TERM": "xterm", "HISTFILE": "", "TERMINAL": self.name}
+        env["VIRTUAL_ENV"] = sys.prefix  # outside a project, that is where `uv run` runs things
         env.pop("PYTHONUNBUFFERED", None)
         self.master, slave = os.openpty()
         # Whatever pytest was started with, a login starts with no signal ignored.

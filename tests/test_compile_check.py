@@ -1,0 +1,191 @@
+"""A compiler's fault is not a result. The faults are planted in the graphs that training runs."""
+
+import functools
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from support.processes import gptlab, run_ranks
+from support.reference import random_ids
+from support.runs import (
+    assert_same_run,
+    metrics,
+    report,
+    saved_steps,
+    train,
+    train_args,
+)
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import config as inductor_config
+
+from gpt.config import load_config
+from gpt.model.build import build_model
+from gpt.model.norms import NORMS
+from gpt.training import compile_check, device, run
+from gpt.training.step import Trainer
+from gpt.training.world import join_world
+
+SMALL = {"model__n_layers": 1, "train__microbatch_size": 4}
+POSITIONS = (16, 32)  # the shape of position_embedding.weight, and of no other gradient
+
+
+def compile_with(change, patch=setattr):
+    """Make `auto` compile on the CPU, to graphs whose gradients go through `change`."""
+
+    def backward(graph, _):
+        return make_boxed_func(lambda *args: [g if g is None else change(g) for g in graph(*args)])
+
+    backend = aot_autograd(fw_compiler=lambda g, _: make_boxed_func(g), bw_compiler=backward)
+    compiler = functools.partial(torch.compile, backend=backend)
+    torch._dynamo.reset()
+    patch(torch, "compile", lambda function, options, **rest: compiler(function, **rest))
+    patch(device, "CPU_COMPILE_FLOPS", 0)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    yield lambda change: compile_with(change, monkeypatch.setattr)
+    torch._dynamo.reset()
+
+
+def scaling_positions(factor):
+    return lambda gradient: gradient * factor if gradient.shape == POSITIONS else gradient
+
+
+@pytest.mark.parametrize(
+    ("factor", "words"), [(1.1, "is off by 10%"), (torch.nan, "is not finite")]
+)
+def test_a_miscompile_stops_true_and_makes_auto_train_eagerly(plant, factor, words):
+    train("eager", **SMALL).ok()
+    plant(scaling_positions(factor))
+    reason = f"gradient of position_embedding.weight {words}"
+    train("run", **SMALL, train__compile=True).refused(reason, "train.compile=false")
+    assert not Path("run/metrics.jsonl").exists()
+
+    assert reason in train("run", **SMALL).ok().err
+    assert not report("run")["compiled"]
+    assert reason in report("run")["notes"][0]
+    assert reason in Path("run/report.md").read_text()
+    assert_same_run("run", "eager")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gradient_that_starts_at_zero_is_checked_too(plant, precision):
+    plant(lambda gradient: gradient * 1.2 if gradient.shape == (96, 32) else gradient)
+    settings = SMALL | {"model__zero_init": True, "train__precision": precision}
+    train("run", **settings, train__compile=True).refused("blocks.0.attention.qkv.weight")
+
+
+def test_inductors_own_miscompile_is_caught():
+    def drop_a_term(graph):  # the norm's backward pass forgets that its scale depends on x
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Scalar):
+            if node.args[1] == -0.5:
+                node.update_arg(1, 0.0)
+
+    torch._dynamo.reset()
+    settings = SMALL | {"model__norm_type": "handrolled_rmsnorm", "train__compile": True}
+    with inductor_config.patch(post_grad_custom_pre_pass=drop_a_term):
+        train("run", **settings).refused("the compiled gradient of", "is off by")
+    torch._dynamo.reset()
+
+
+def test_a_compiler_that_fails_makes_auto_train_eagerly(plant, monkeypatch):
+    plant(None)
+    compiler = functools.partial(torch._dynamo.optimize, lambda *_: 1 / 0)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiler()(function))
+    assert "torch.compile failed" in train("run", **SMALL).ok().err
+    gptlab("export", "run", "--out", "out").ok()
+    assert "torch.compile failed" not in Path("out/README.md").read_text()  # it may hold paths
+
+
+def miscompile_on_rank_one():
+    compile_with(scaling_positions(2 if os.environ["RANK"] == "1" else 1))
+
+
+def test_one_ranks_miscompile_makes_all_train_eagerly():
+    run_ranks(2, *train_args("eager", **SMALL))
+    run_ranks(2, *train_args("run", **SMALL), before=miscompile_on_rank_one)
+    assert "off by 100%" in report("run")["notes"][0]
+    assert_same_run("run", "eager")
+
+
+def test_the_check_changes_no_result(plant, monkeypatch):
+    plant(lambda gradient: gradient)
+    settings = SMALL | {"model__drop_rate": 0.1, "model__zero_init": True}
+    train("checked", **settings).ok()
+    assert report("checked")["compiled"]
+    monkeypatch.setattr(run, "check_gradients", lambda *_: None)
+    train("unchecked", **settings).ok()
+    assert_same_run("checked", "unchecked")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("norm", NORMS)
+def test_rounding_does_not_trip_it(norm, precision, monkeypatch):
+    """The other side is as far from the eager step as rounding can take it: all in fp32."""
+    rng = random.Random(f"{norm} {precision}")
+    settings = [f"model.norm_type={norm}", f"train.precision={precision}", "model.n_layers=6"]
+    settings += [
+        f"model.{key}={rng.random() < 0.5}" for key in ("qk_norm", "qkv_bias", "zero_init")
+    ]
+    settings += [f"model.init={rng.choice(['gpt2', 'pytorch'])}"]
+    config = load_config("tiny", settings)
+    with join_world(config.train) as world:
+        trainer = Trainer(build_model(config.model, rng.randrange(99)), config, world)
+        trainer.objective.dtype = torch.float32
+        trainer.objective.forward = torch.autocast("cpu", enabled=False)(trainer.objective.forward)
+        distances, seen = compile_check._distances, []
+        monkeypatch.setattr(
+            compile_check, "_distances", lambda *both: seen.append(distances(*both)) or seen[-1]
+        )
+        compile_check.check_gradients(trainer, random_ids(8, 17))
+    assert max(seen[0].values()) > 0
+
+
+def nan_from_call(first, every=1):
+    """A fault that the check at the start cannot see."""
+    calls = iter(range(10**6))
+
+    def change(gradient):
+        if gradient.shape != POSITIONS:
+            return gradient
+        call = next(calls)
+        return gradient * torch.nan if call >= first and call % every == 0 else gradient
+
+    return change
+
+
+LATE = {"model__n_layers": 1, "train__tokens": 128 * 80}
+
+
+@pytest.mark.parametrize(
+    ("every", "settings"),
+    [(1, {}), (1, {"train__divergence_patience": 2}), (7, {}), (1, {"train__precision": "fp16"})],
+)
+def test_a_later_fault_is_no_divergence_and_its_steps_are_done_again(plant, every, settings):
+    plant(nan_from_call(25, every))
+    assert "Resuming from step" in train("run", **LATE, **settings).ok().err
+    facts = report("run")
+    assert (facts["status"], facts["skipped_steps"], facts["compiled"]) == ("completed", 0, False)
+    assert "the compiled gradient was not finite, and the eager one is" in facts["notes"][0]
+    assert metrics("run", "step") == list(range(1, 81))
+
+
+def test_a_later_fault_stops_true_and_the_remedy_works(plant):
+    plant(nan_from_call(25))
+    train("run", **LATE, train__compile=True).refused("not finite", "train.compile=false")
+    assert saved_steps("run") == [10, 20]
+    assert not Path("run/report.json").exists()
+    train("run", **LATE, train__compile=False).ok()
+    assert report("run")["skipped_steps"] == 0
+
+
+def test_a_compiled_run_that_really_diverges_is_still_called_so(plant):
+    plant(lambda gradient: gradient)
+    settings = {"model__norm_type": "no_norm", "train__learning_rate": 1e9, "train__compile": True}
+    train("run", **LATE, **settings).ok(3)
+    assert report("run")["compiled"]
+    assert report("run")["skipped_steps"] >= 20
