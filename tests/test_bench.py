@@ -82,7 +82,7 @@ def against_the_peer(*options):
 
 
 def test_sides_take_turns_and_the_faster_peer_is_the_yardstick(order):
-    result = against_the_peer()
+    result = against_the_peer("--seconds=12")
     sides, rows = ["ours", "eager", "compiled"], result["rows"]
     assert order == (sides + (sides + sides[::-1]) * 3) * 2
     assert rows[0]["tokens_per_second"] == 64

@@ -42,7 +42,7 @@ def compile_with(change, patch=setattr):
     compiler = functools.partial(torch.compile, backend=backend)
     torch._dynamo.reset()
     patch(torch, "compile", lambda function, options, **rest: compiler(function, **rest))
-    patch(device, "CPU_COMPILE_FLOPS", 0)
+    patch(device, "CPU_COMPILE_ACTIVATIONS", 0)
 
 
 @pytest.fixture

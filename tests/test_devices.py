@@ -124,10 +124,10 @@ def test_the_automatic_microbatch_is_recorded_and_changes_no_result():
     train("run", train__microbatch_size="most").refused("auto or a positive whole number")
 
 
-@pytest.mark.parametrize(("name", "compiled"), [("quickstart", False), ("cpu-small", True)])
-def test_a_cpu_compiles_only_a_run_that_is_long_enough(name, compiled):
-    config = load_config(name, ["train.device=cpu"])
-    assert choose_device(config.train, flops=Plan.of(config).flops).compiled == compiled
+@pytest.mark.parametrize(("tokens", "compiled"), [(1e6, False), (1e7, True)])
+def test_a_cpu_compiles_only_a_run_that_is_long_enough(tokens, compiled):
+    config = load_config("cpu-small", ["train.device=cpu", f"train.tokens={tokens}"])
+    assert choose_device(config.train, activations=Plan.of(config).activations).compiled == compiled
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 64), (300, 2000, 500), (5000, 256, 256)])

@@ -81,7 +81,7 @@ class StepTimer:
 def _serve(pipe: Connection, config: Config, is_peer: bool, trace: Path | None) -> None:
     try:
         with join_world(config.train) as world, explain_failures(config, world):
-            world = world.for_run(config.train, Plan.of(config).flops)
+            world = world.for_run(config.train, Plan.of(config).activations)
             _take_turns(pipe, config, world, is_peer, trace)
     except UserError as error:
         pipe.send(error)
@@ -115,15 +115,12 @@ def _take_turns(
             profile.export_chrome_trace(str(trace))
     answer: Start | Turn = Start(device, microbatch_size(config, world.size, device), first)
 
-    on_gpu = device.target.type != "cpu"
     with suppress(EOFError):
         while True:
-            if on_gpu:  # the other rows need it
-                device.release_memory()
+            device.release_memory()  # for the other rows
             pipe.send(answer)
             steps = pipe.recv()
-            if on_gpu:  # takes the memory back, and brings the ranks into step
-                _timed(step, device)
+            _timed(step, device)  # takes back the memory that was lost while waiting
             seconds = _timed(step, device, steps) / steps
             answer = Turn(max(world.gather(seconds)), max(world.gather(device.peak_memory())))
 

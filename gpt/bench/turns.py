@@ -44,7 +44,7 @@ def heats(ours: list[Case]) -> list[list[Case]]:
 
 
 def run_heat(cases: list[Case], heat: int, seconds: float, trace: Path | None) -> None:
-    """Time each row for about `seconds`, in fresh processes. The first one writes the `trace`."""
+    """Time each row for `seconds` or more, in fresh processes. The first one writes the `trace`."""
     timers: dict[Case, StepTimer] = {}
     step_seconds: dict[Case, float] = {}
     with ExitStack() as stack:
@@ -61,7 +61,7 @@ def run_heat(cases: list[Case], heat: int, seconds: float, trace: Path | None) -
             return
 
         length = min(TURN_SECONDS, seconds / MIN_TURNS)
-        passes = max(MIN_TURNS, round(seconds / max(length, *step_seconds.values())))
+        passes = max(MIN_TURNS, round(seconds / max(length, min(step_seconds.values()))))
         for number in range(passes):
             order = [case for case in timers if not case.error]
             for case in reversed(order) if number % 2 else order:

@@ -32,9 +32,7 @@ if TYPE_CHECKING:
 @click.option(
     "--seconds",
     type=Number(0),
-    default=8,
-    show_default=True,
-    help="Timed for each row in a round, in short turns.",
+    help="Timed for each row in a round, in short turns. Default: 8, and 20 with --vs.",
 )
 @click.option(
     "--trace",
@@ -48,7 +46,7 @@ def bench(
     vs: str | None,
     sweeps: tuple[str, ...],
     rounds: int,
-    seconds: float,
+    seconds: float | None,
     trace: Path | None,
     as_json: bool,
 ) -> None:
@@ -64,6 +62,8 @@ def bench(
 
     from gpt.bench.compare import run_bench
 
+    if seconds is None:
+        seconds = 20 if vs else 8
     result = run_bench(
         name, overrides, sweeps, with_peer=bool(vs), rounds=rounds, seconds=seconds, trace=trace
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpt.config import Slice
 from gpt.data.token_file import TokenFile
-from gpt.model.loss import token_losses
+from gpt.model.loss import token_losses, usual_chunk
 from gpt.model.transformer import GPT
 
 
@@ -59,8 +59,7 @@ def loss_sums(
     one, `carry_on` is told the share of the work that is done, and may end it.
     """
     device, cap = model.head_weight.device, model.config.logit_cap
-    on_cpu = device.type == "cpu"
-    rows = max(1, (2048 if on_cpu else 8192) // length)
+    rows = max(1, (2048 if device.type == "cpu" else 8192) // length)
     count = file.count_sequences(length, part)
     sums = torch.zeros(3, dtype=torch.float64)
 
@@ -73,7 +72,7 @@ def loss_sums(
         batch = torch.from_numpy(file.sequences(indices, length, part.start)).to(device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             features = model.features(batch[:, :-1]).flatten(0, 1)
-        targets, chunk = batch[:, 1:].flatten(), 256 if on_cpu else 2048
+        targets, chunk = batch[:, 1:].flatten(), usual_chunk(device)
         losses = token_losses(features, model.head_weight, targets, dtype, chunk, cap)
         means = losses.cpu().double().view(-1, length).mean(1)
         sums += torch.stack([torch.ones_like(means), means, means.square()]).sum(1)

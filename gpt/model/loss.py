@@ -21,6 +21,11 @@ ALIGNMENT = 64
 LONGEST_SUM = {"mps": 2**15 - ALIGNMENT}
 
 
+def usual_chunk(device: torch.device) -> int:
+    """Enough rows for the matrix products to run at full speed."""
+    return 1024 if device.type == "cpu" else 2048
+
+
 def head_loss(
     features: Tensor,
     head: Tensor,
@@ -70,33 +75,32 @@ def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Softmax(NamedTuple):
-    """Of a chunk of rows. With the vocabulary first, a CPU makes logits almost twice as fast."""
+    """Of a chunk of rows."""
 
     rows: slice
     losses: Tensor
-    exps: Tensor  # (V, rows)
-    total: Tensor
+    probabilities: Tensor  # (rows, V)
     slope: Tensor | None  # of the soft cap
 
 
 def _softmax_chunks(
     features: Tensor, head: Tensor, targets: Tensor, vocabulary: int, chunk: int, cap: float | None
 ) -> Iterator[_Softmax]:
-    buffer = features.new_empty(len(head) * min(chunk, len(features)))
+    buffer = features.new_empty(min(chunk, len(features)), len(head))
     for start in range(0, len(features), chunk):
         rows = slice(start, start + chunk)
         part = features[rows]
-        space = buffer[: len(head) * len(part)].view(len(head), -1)
-        logits = torch.mm(head, part.T, out=space).float()
+        logits = torch.mm(part, head.T, out=buffer[: len(part)]).float()
         slope = None
         if cap:
             slope = 1 - logits.div_(cap).tanh_().square()
             logits *= cap
-        logits[vocabulary:].fill_(-torch.inf)
-        logits -= logits.amax(0)
-        chosen = logits.gather(0, targets[None, rows])[0]
-        total = logits.exp_().sum(0)
-        yield _Softmax(rows, total.log() - chosen, logits, total, slope)
+        logits[:, vocabulary:].fill_(-torch.inf)
+        # The target's own probability may underflow, and the highest one cannot.
+        behind = logits.amax(1) - logits.gather(1, targets[rows, None])[:, 0]
+        in_place = logits if logits.is_cpu else None  # a GPU's kernel may not share its input
+        probabilities = torch.softmax(logits, 1, out=in_place)
+        yield _Softmax(rows, behind - probabilities.amax(1).log(), probabilities, slope)
 
 
 def _loss_and_gradients(
@@ -113,19 +117,22 @@ def _loss_and_gradients(
     d_head = head.new_zeros(head.shape, dtype=torch.float32)
     longest = LONGEST_SUM.get(head.device.type, len(head))
     chunks = _softmax_chunks(features, head, targets, vocabulary, chunk, cap)
-    for rows, losses, exps, total, slope in chunks:
+    # Only fp16 needs the scale early. Otherwise it goes onto the two far smaller results.
+    is_fp16 = head.dtype == torch.float16
+    late_scale = 1 if is_fp16 else scale
+    for rows, losses, d_logits, slope in chunks:
         loss += losses.sum()
-        exps.scatter_add_(0, targets[None, rows], -total[None])
+        d_logits.scatter_add_(1, targets[rows, None], d_logits.new_full((len(losses), 1), -1))
         if slope is not None:
-            exps *= slope
-        d_logits = exps.mul_(scale / total).to(head.dtype)
-        for d_part, head_part in zip(d_logits.split(longest), head.split(longest)):
-            d_features[rows].addmm_(d_part.T, head_part)
+            d_logits *= slope
+        d_logits = (d_logits.mul_(scale) if is_fp16 else d_logits).to(head.dtype)
+        for d_part, head_part in zip(d_logits.split(longest, 1), head.split(longest)):
+            d_features[rows].addmm_(d_part, head_part)
         if head.dtype == d_head.dtype:
-            d_head.addmm_(d_logits, features[rows])
+            d_head.addmm_(d_logits.T, features[rows] * late_scale)
         else:
-            d_head += d_logits @ features[rows]
-    return scale * loss, d_features, d_head.to(head.dtype)
+            d_head += d_logits.T @ features[rows] * late_scale
+    return scale * loss, d_features.mul_(late_scale), d_head.to(head.dtype)
 
 
 # An operator of our own is one opaque node to torch.compile, which would otherwise unroll the loop.

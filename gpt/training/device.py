@@ -15,12 +15,13 @@ from torch import Tensor
 
 from gpt.config import TrainConfig
 from gpt.errors import UserError
+from gpt.model.loss import usual_chunk
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-CPU_LOSS_CHUNK = 256
-# From about this much work on, a run on a CPU saves more time than compiling takes.
-CPU_COMPILE_FLOPS = 5e13
+# On a CPU, compiling speeds up only the work between the matrix products, which grows with the
+# activations. From about this many for each rank, it saves more time than it takes.
+CPU_COMPILE_ACTIVATIONS = 2e9
 
 # Dense half-precision TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. First match wins.
 PEAK_TFLOPS = {
@@ -48,7 +49,7 @@ class Device:
     def loss_chunk(self) -> int:
         if self.asked_loss_chunk is not None:
             return self.asked_loss_chunk
-        return CPU_LOSS_CHUNK if self.target.type == "cpu" else 0 if self.compiled else 2048
+        return 0 if self.compiled and self.target.type != "cpu" else usual_chunk(self.target)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -100,15 +101,16 @@ class Device:
 
 
 def choose_device(
-    config: TrainConfig, local_rank: int = 0, ranks: int = 1, flops: float = 0
+    config: TrainConfig, local_rank: int = 0, ranks: int = 1, activations: int = 0
 ) -> Device:
-    """Resolve the config's `auto`s for a run of `flops`, or refuse what this machine cannot do."""
+    """Resolve the config's `auto`s for a run of this size, or refuse what this machine cannot do."""
     target = _target(config.device, local_rank, ranks)
     notes = []
     if config.device == "auto" and target.type == "cpu" and Path("/dev/nvidiactl").exists():
         notes.append(f"Using the CPU, though this machine has an NVIDIA driver: {why_no_cuda()}")
 
-    pays = target.type == "cuda" or (target.type == "cpu" and flops / ranks >= CPU_COMPILE_FLOPS)
+    is_long = activations / ranks >= CPU_COMPILE_ACTIVATIONS
+    pays = target.type == "cuda" or (target.type == "cpu" and is_long)
     compiled = pays if config.compile == "auto" else config.compile
     precision = _precision(config.precision, target)
     device = Device(target, _name(target), precision, compiled, config.loss_chunk, tuple(notes))

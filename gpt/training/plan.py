@@ -4,19 +4,19 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from gpt.config import Config, TrainConfig
-from gpt.model.build import count_parameters, flops_per_token
+from gpt.config import Config, ModelConfig, TrainConfig
+from gpt.model.build import count_parameters
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
 
 
 @dataclass(frozen=True)
 class Plan:
+    model: ModelConfig
     train: TrainConfig
     parameters: int
     budget: int
     tokens_per_step: int
-    flops_per_token: int
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
@@ -25,7 +25,7 @@ class Plan:
         if budget == "chinchilla":
             budget = CHINCHILLA_TOKENS_PER_PARAMETER * parameters
         per_step = config.train.batch_size * config.model.context_length
-        return cls(config.train, parameters, budget, per_step, flops_per_token(config.model))
+        return cls(config.model, config.train, parameters, budget, per_step)
 
     @property
     def steps(self) -> int:
@@ -36,8 +36,9 @@ class Plan:
         return self.steps * self.tokens_per_step
 
     @property
-    def flops(self) -> int:
-        return self.tokens * self.flops_per_token
+    def activations(self) -> int:
+        """The values that pass from block to block in the whole run."""
+        return self.tokens * self.model.n_layers * self.model.emb_dim
 
     @property
     def warmup_steps(self) -> int:

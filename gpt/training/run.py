@@ -14,6 +14,7 @@ from gpt.data.batches import batch_at
 from gpt.data.dataset import TokenData, open_dataset
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
+from gpt.model.build import flops_per_token
 from gpt.model.transformer import GPT
 from gpt.records.report import Experiment, RunReport, Status
 from gpt.records.run_folder import RunFolder
@@ -36,7 +37,7 @@ def train(
 ) -> RunReport:
     config = inherit_in_run(config, folder, world)
     plan = Plan.of(config)
-    world = world.for_run(config.train, plan.flops)
+    world = world.for_run(config.train, plan.activations)
     world.agree(lambda: microbatch_size(config, world.size, world.device))
     data = world.agree(lambda: open_dataset(config, datasets, plan.tokens))
     _check_machines_agree(data, config, world)
@@ -181,7 +182,7 @@ def _report(
         test_tokens=test.tokens if test else None,
         train_seconds=run.seconds,
         tokens_per_second=rate,
-        mfu=rate and world.device.mfu(rate * run.plan.flops_per_token / world.size),
+        mfu=rate and world.device.mfu(rate * flops_per_token(run.config.model) / world.size),
         device=world.device.name,
         ranks=world.size,
         precision=world.device.precision,

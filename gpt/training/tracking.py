@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gpt import console
 from gpt.config import Config
+from gpt.model.build import flops_per_token
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
@@ -34,7 +35,7 @@ class LeadTracker(Tracker):
             self.wandb.log(steps)
         last = steps[-1]
         left = (self.plan.steps - last.step) * last.seconds / last.step
-        flops = last.tokens_per_second * self.plan.flops_per_token
+        flops = last.tokens_per_second * flops_per_token(self.plan.model)
         mfu = self.world.device.mfu(flops / self.world.size)
         parts = [
             f"step {last.step:,}/{self.plan.steps:,}",

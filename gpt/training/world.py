@@ -41,9 +41,9 @@ class World:
     launch: str = ""
     """Names this launch, the same on every rank."""
 
-    def for_run(self, config: TrainConfig, flops: int) -> "World":
-        """Decide whether this much work is compiled. That is all ranks or none."""
-        device = choose_device(config, self.local_rank, self.size, flops)
+    def for_run(self, config: TrainConfig, activations: int) -> "World":
+        """Decide whether a run of this size is compiled. That is all ranks or none."""
+        device = choose_device(config, self.local_rank, self.size, activations)
         if not all(self.gather(device.compiled)) and device.compiled:
             device = device.eager("another machine cannot compile")
         return replace(self, device=device)
