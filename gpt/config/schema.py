@@ -183,7 +183,7 @@ class TrainConfig(Section):
     compile: Annotated[Switch, FREE] = "auto"
     """Use `torch.compile`. `auto` does on CUDA, and for a long run on a CPU, if it works there."""
     loss_chunk: Annotated[Whole | None, FREE] = None
-    """Rows of logits held at once; 0 is all. Left out: 1,024 on a CPU, all in a compiled GPU step."""
+    """Rows of logits held at once; 0 is all. Left out: 1,024 on a CPU, all if compiled for GPUs."""
     deterministic: Annotated[bool, FREE] = True
     """Use only kernels that give the same bytes every time."""
     collective_timeout: Annotated[Positive, Field(le=1e6), FREE] = 600

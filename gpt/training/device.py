@@ -103,7 +103,7 @@ class Device:
 def choose_device(
     config: TrainConfig, local_rank: int = 0, ranks: int = 1, activations: int = 0
 ) -> Device:
-    """Resolve the config's `auto`s for a run of this size, or refuse what this machine cannot do."""
+    """Resolve the `auto`s for a run of this size, or refuse what this machine cannot do."""
     target = _target(config.device, local_rank, ranks)
     notes = []
     if config.device == "auto" and target.type == "cpu" and Path("/dev/nvidiactl").exists():
