@@ -12,7 +12,7 @@ from support.processes import gptlab
 from support.runs import assert_close_runs, report, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpt.config import TrainConfig, load_config
+from gpt.config import ModelConfig, TrainConfig, load_config
 from gpt.errors import UserError
 from gpt.model import loss
 from gpt.training import world
@@ -132,7 +132,7 @@ def test_a_cpu_compiles_only_a_run_that_is_long_enough(tokens, compiled):
 
 @pytest.mark.parametrize("shape", [(64, 64, 64), (300, 2000, 500), (5000, 256, 256)])
 def test_fp32_products_on_a_cpu_keep_all_their_bits(shape):
-    open_device(TrainConfig(device="cpu"))
+    open_device(TrainConfig(device="cpu")).tune_for(ModelConfig())
     rng = torch.Generator().manual_seed(0)
     a, b = (torch.randn(size, generator=rng) for size in (shape[:2], shape[1:]))
     exact = a.double() @ b.double()

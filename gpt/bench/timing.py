@@ -81,7 +81,7 @@ class StepTimer:
 def _serve(pipe: Connection, config: Config, is_peer: bool, trace: Path | None) -> None:
     try:
         with join_world(config.train) as world, explain_failures(config, world):
-            world = world.for_run(config.train, Plan.of(config).activations)
+            world = world.for_run(Plan.of(config))
             _take_turns(pipe, config, world, is_peer, trace)
     except UserError as error:
         pipe.send(error)
@@ -133,6 +133,7 @@ def matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
 
 def _matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
     device = open_device(config.train, local_rank)
+    device.tune_for(config.model)
     side = 8192 if device.is_cuda else 2048 if device.precision == "fp32" else 512
     a, b = torch.randn(2, side, side, device=device.target, dtype=device.dtype)
     times: list[float] = []

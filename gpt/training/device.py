@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gpt.config import TrainConfig
+from gpt.config import ModelConfig, TrainConfig
 from gpt.errors import UserError
 from gpt.model.loss import usual_chunk
 
@@ -22,6 +22,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # On a CPU, compiling speeds up only the work between the matrix products, which grows with the
 # activations. From about this many for each rank, it saves more time than it takes.
 CPU_COMPILE_ACTIVATIONS = 2e9
+ONEDNN_WIDTH = 256
 
 # Dense half-precision TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. First match wins.
 PEAK_TFLOPS = {
@@ -82,6 +83,11 @@ class Device:
         if self.target.type != "cpu":
             torch.accelerator.synchronize()
 
+    def tune_for(self, model: ModelConfig) -> None:
+        """Choose this process's matrix products. oneDNN's cost per call outweighs small ones."""
+        if self.target.type == "cpu":
+            _multiply_with_onednn(model.emb_dim >= ONEDNN_WIDTH)
+
     def release_memory(self) -> None:
         """Hand the memory that no tensor uses back to the GPU."""
         gc.collect()
@@ -130,8 +136,6 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
     if device.is_cuda:
         torch.cuda.set_device(device.target)
         torch.backends.cuda.matmul.allow_tf32 = True
-    elif device.target.type == "cpu":
-        _multiply_with_onednn()
 
     deterministic = config.deterministic and device.target.type != "mps"
     torch.set_deterministic_debug_mode("error" if deterministic else "default")
@@ -139,7 +143,7 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
     return device
 
 
-def _multiply_with_onednn() -> None:
+def _multiply_with_onednn(wanted: bool) -> None:
     """On AMD's CPUs with AVX-512, oneDNN's fp32 products are twice as fast as MKL's.
 
     torch hands them over only with leave to round to bf16. oneDNN takes that leave only where there
@@ -148,7 +152,7 @@ def _multiply_with_onednn() -> None:
     if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
         return
     products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    products.fp32_precision = "bf16"
+    products.fp32_precision = "bf16" if wanted else "ieee"
     values = torch.full((128, 128), 1 + 2**-23)
     if not torch.equal(values @ torch.eye(128), values):
         products.fp32_precision = "ieee"

@@ -59,6 +59,7 @@ def evaluate(
     part = _choose_slice(file, like or loaded.manifest, start, tokens)
     check_slice(file, part, length, "The slice")
 
+    world.device.tune_for(config)
     model, share = loaded.model.to(world.device.target), (world.rank, world.size)
     with console.progress(1, silent=world.rank > 0) as show:
 

@@ -37,7 +37,7 @@ def train(
 ) -> RunReport:
     config = inherit_in_run(config, folder, world)
     plan = Plan.of(config)
-    world = world.for_run(config.train, plan.activations)
+    world = world.for_run(plan)
     world.agree(lambda: microbatch_size(config, world.size, world.device))
     data = world.agree(lambda: open_dataset(config, datasets, plan.tokens))
     _check_machines_agree(data, config, world)

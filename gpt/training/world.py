@@ -25,6 +25,7 @@ from gpt.config import TrainConfig
 from gpt.console import library_output_to_stderr, say
 from gpt.errors import RankLostError, UserError, first_line
 from gpt.training.device import Device, choose_device, open_device
+from gpt.training.plan import Plan
 
 T = TypeVar("T")
 
@@ -41,9 +42,10 @@ class World:
     launch: str = ""
     """Names this launch, the same on every rank."""
 
-    def for_run(self, config: TrainConfig, activations: int) -> "World":
-        """Decide whether a run of this size is compiled. That is all ranks or none."""
-        device = choose_device(config, self.local_rank, self.size, activations)
+    def for_run(self, plan: Plan) -> "World":
+        """Make the choices that depend on the run's size. All ranks compile, or none."""
+        device = choose_device(plan.train, self.local_rank, self.size, plan.activations)
+        device.tune_for(plan.model)
         if not all(self.gather(device.compiled)) and device.compiled:
             device = device.eager("another machine cannot compile")
         return replace(self, device=device)
