@@ -55,9 +55,11 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
 
     from gpt.model.build import empty_model
     from gpt.training.device import open_device
+    from gpt.training.microbatch import rank_share
     from gpt.training.step import Trainer, explain_failures
     from gpt.training.world import World
 
+    rank_share(config.train, ranks)
     device = open_device(config.train, OWN_GPU)
     world = World(device, size=ranks)
     with null_gpu.requests() as start_up, explain_failures(config, world):

@@ -112,9 +112,21 @@ def test_one_ranks_miscompile_makes_all_train_eagerly():
     assert_same_run("run", "eager")
 
 
+class CountingNorm(torch.nn.LayerNorm):
+    def __init__(self, width, eps):
+        super().__init__(width, eps)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
 def test_the_check_changes_no_result(plant, monkeypatch):
     plant(lambda gradient: gradient)
+    monkeypatch.setitem(NORMS, "counting", CountingNorm)
     settings = SMALL | {"model__drop_rate": 0.1, "model__zero_init": True}
+    settings |= {"model__norm_type": "counting"}
     train("checked", **settings).ok()
     assert report("checked")["compiled"]
     monkeypatch.setattr(run, "check_gradients", lambda *_: None)

@@ -59,7 +59,7 @@ def check_skipped_step(trainer: Trainer, step: int, batch: Tensor) -> None:
 def _compare(trainer: Trainer, batch: Tensor, scale: Tensor) -> str | None:
     eager = _eager_gradients(trainer, 0, batch, 0, scale)  # first: it shows a model's own errors
     try:
-        with trainer.without_all_reduce():
+        with trainer.without_all_reduce(), trainer.keeping_buffers():
             loss = trainer.microbatch_loss(trainer.objective, 0, batch, 0, scale)
             errors = _distances(_gradients(trainer.model, loss), eager)
     except torch._dynamo.exc.TorchDynamoException as error:
@@ -109,11 +109,12 @@ def _eager_gradients(
     for block in trainer.model.blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     try:
-        loss = trainer.microbatch_loss(objective, step, batch, first, scale)
+        with trainer.keeping_buffers():
+            loss = trainer.microbatch_loss(objective, step, batch, first, scale)
+            return _gradients(trainer.model, loss)
     finally:
         for block in trainer.model.blocks:
             del block.forward
-    return _gradients(trainer.model, loss)
 
 
 def _gradients(model: nn.Module, loss: Tensor) -> Gradients:

@@ -67,8 +67,17 @@ class Trainer:
         """
         if self.world.size > 1:
             shape = (self.microbatch, self.config.model.context_length + 1)
-            self._backward(0, torch.zeros(shape, dtype=torch.int64, device=self.device.target))
+            with self.keeping_buffers():
+                self._backward(0, torch.zeros(shape, dtype=torch.int64, device=self.device.target))
             self.model.zero_grad()
+
+    @contextmanager
+    def keeping_buffers(self) -> Iterator[None]:
+        """For a pass that is no step, and so must not move a module's running statistics."""
+        originals = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        yield
+        for name, buffer in self.model.named_buffers():
+            buffer.detach().copy_(originals[name])
 
     def step(self, step: int, batch: Tensor, lr_factor: float) -> Tensor:
         """Train on this rank's rows. Returns the loss and gradient norm, still on the device."""
