@@ -1,13 +1,11 @@
 """Messages and progress for the person at the terminal. Results go to stdout; these do not."""
 
-import errno
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO
+from contextlib import contextmanager, suppress
 
 SECONDS_BETWEEN_LINES = 5.0
 
@@ -19,45 +17,6 @@ def say(message: str) -> None:
     # A closed terminal or pipe must not cost a run its last checkpoint.
     with suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
-
-
-@contextmanager
-def output_may_close() -> Iterator[None]:
-    """Let no print, ours or a library's, fail because its terminal or pipe has gone."""
-    out, err = (stream and _Expendable(stream) for stream in (sys.stdout, sys.stderr))
-    with redirect_stdout(out), redirect_stderr(err):
-        yield
-
-
-class _Expendable:
-    """A stream that leads to /dev/null from the moment that nobody can read it."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        with self._unless_closed():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._unless_closed():
-            self._stream.flush()
-
-    @contextmanager
-    def _unless_closed(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in (errno.EIO, errno.EPIPE):
-                raise
-            # What is still buffered would fail again at exit, and turn the status into 120.
-            nowhere = os.open(os.devnull, os.O_WRONLY)
-            os.dup2(nowhere, self._stream.fileno())
-            os.close(nowhere)
 
 
 @contextmanager
@@ -73,8 +32,8 @@ def library_output_to_stderr() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Replace the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    """Replace the control characters that a terminal would obey, and bytes that are no text."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
 def duration(seconds: float) -> str:

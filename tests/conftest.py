@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -15,6 +17,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, children st
 # Two tests run at a time, and their models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Checksums of token files are cached, and the tests' should not pile up in a user's home.
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
+CACHE = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = CACHE.name
 
 TINY = """\
 model: {context_length: 16, emb_dim: 32, n_heads: 2, n_layers: 2}

@@ -113,7 +113,7 @@ def launch():
 
 
 def partials():
-    return list(FOLDER.glob(f".downloading/{TRAIN}.*"))
+    return list(FOLDER.glob(f".gptlab-downloading/{TRAIN}.*"))
 
 
 def interrupt(hub):
@@ -207,7 +207,7 @@ def test_wrong_bytes_never_get_into_place(hub, repo, name, length):
     ranges = plant(hub, name, *3 * [lambda request: request.reply(bytes(length))])
     launch().refused(name, "checksum")
     assert ranges == [None, None]
-    assert [path.name for path in FOLDER.iterdir()] == [".downloading"]
+    assert [path.name for path in FOLDER.iterdir()] == [".gptlab-downloading"]
 
 
 @pytest.mark.parametrize("is_whole", [False, True])

@@ -2,15 +2,17 @@
 
 import getpass
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from support.hub import TOKEN, Repo
 from support.processes import Command, Forked, gptlab
 from support.reference import assert_exports_exactly, random_model
-from support.runs import assert_same_run, report, train
+from support.runs import assert_same_run, report, snapshot, train
 
 from gpt.hub.export import export
 from gpt.inference.loading import LoadedModel
@@ -85,7 +87,10 @@ def test_an_export_replaces_nothing_unasked():
     train("run").ok()
     gptlab("export", "run", "--out", "out").ok()
     gptlab("export", "run", "--out", "out").refused("--overwrite")
-    gptlab("export", "out", "--out", "out", "--overwrite").ok()
+    gptlab("export", "run", "--out", "out", "--overwrite").ok()
+    before = snapshot("out")
+    gptlab("export", "out", "--out", "out", "--overwrite").refused("the model itself")
+    assert snapshot("out") == before
     gptlab("export", "run", "--out", "run", "--overwrite").refused("other files")
 
 
@@ -137,3 +142,112 @@ def test_a_run_uploaded_with_its_state_resumes_elsewhere(hub):
     gptlab("train", "fetched/run/config.yaml", "datasets", "--run-dir", "fetched/run").ok()
     train("run").ok()
     assert_same_run("fetched/run", "run")
+
+
+def test_an_export_never_samples_an_id_that_its_tokenizer_lacks():
+    from transformers import AutoModelForCausalLM
+
+    model = random_model(vocab_size=600)
+    export(LoadedModel(model, "bytes", Path()), Path("out"), "out")
+    theirs, ids = AutoModelForCausalLM.from_pretrained("out"), torch.ones(50, 1, dtype=torch.int64)
+    assert theirs.generate(ids, do_sample=True, max_new_tokens=10, top_k=0).max() <= 256
+    torch.testing.assert_close(theirs(ids).logits, model(ids), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "model.safetensors"])
+def test_an_export_that_was_edited_or_trained_on_is_not_overwritten(name):
+    train("run").ok()
+    gptlab("export", "run", "--out", "out").ok()
+    path = Path("out", name)
+    path.write_bytes(path.read_bytes().replace(b"float32", b"float16") + b"\n")
+    gptlab("export", "run", "--out", "out", "--overwrite").refused(name, "edited")
+
+
+@pytest.mark.parametrize(
+    "theirs", [{"model.safetensors": b"w", "config.json": b"{}"}, {"pytorch_model.bin": b"w"}]
+)
+def test_an_unrelated_repo_is_not_written_to_unasked(hub, theirs):
+    train("run").ok()
+    repo = hub.repos["me/model"] = Repo(theirs | {"notes.txt": b"mine"}, private=True)
+    upload(hub, "me/model").refused("gptlab did not write", "--overwrite")
+    assert repo.commits == 0
+    upload(hub, "me/model", "--overwrite").ok()
+    assert repo.files["notes.txt"] == b"mine"
+
+
+def test_a_card_that_was_edited_on_the_hub_is_not_replaced_unasked(hub):
+    train("run").ok()
+    upload(hub, "me/model").ok()
+    hub.repos["me/model"].files["LICENSE"] = b"mine"
+    upload(hub, "me/model").ok()
+    hub.repos["me/model"].files["README.md"] += b"Thanks to all."
+    upload(hub, "me/model").refused("README.md", "edited", "--overwrite")
+
+
+def test_another_runs_state_and_code_do_not_stay_beside_new_weights(hub):
+    train("run", model__norm_type="dyt").ok()
+    upload(hub, "me/model", "--with-state").ok()
+    files = hub.repos["me/model"].files
+    files["run/notes.txt"] = b"mine"
+    upload(hub, "me/model").ok()
+    assert {"modeling_gptlab.py", "run/config.yaml"} <= files.keys()
+    shutil.rmtree("run")
+    train("run").ok()
+    upload(hub, "me/model").ok()
+    assert [name for name in files if name.startswith(("run/", "modeling"))] == ["run/notes.txt"]
+
+
+def test_a_later_state_is_not_replaced_by_an_earlier_one(hub):
+    train("run").ok()
+    upload(hub, "me/model", "--with-state").ok()
+    earlier = ("upload", "run/checkpoints/step-00000010", "me/model", "--with-state")
+    Forked(*earlier, env=hub.env).wait().refused("step 20", "--overwrite")
+    assert hub.repos["me/model"].commits == 1
+
+
+@pytest.mark.parametrize("path", ["/commit/", "/objects/batch", "/repos/create"])
+@pytest.mark.parametrize("status", [400, 403])
+def test_the_hubs_own_reason_is_passed_on(hub, path, status):
+    train("run", "--stop-after", 1).ok()
+    reason = "Private repository storage limit reached"
+    hub.intercept = lambda r: path in r.path and (r.reply({"error": reason}, status) or True)
+    assert "network" not in upload(hub, "me/model").refused(reason).err
+
+
+@pytest.mark.parametrize("dataset", ["acme/mail", "{workspace}/datasets/acme/mail"])
+def test_nothing_private_is_uploaded_and_the_state_still_resumes(hub, workspace, dataset):
+    shutil.copytree("datasets/tiny", "datasets/acme/mail")
+    Path("datasets/tiny").unlink()
+    settings = {"data__dataset": dataset.format(workspace=workspace), "wandb__entity": "acme-team"}
+    train("acme/first", "--stop-after", 1, **settings).ok()
+    settings["train__init_from"] = dataset.format(workspace=workspace).replace("mail", "first")
+    settings["train__init_from"] = settings["train__init_from"].replace("datasets/", "")
+    train("run", "--stop-after", 12, **settings).ok()
+    upload(hub, "me/model", "--with-state").ok()
+    for name, content in hub.repos["me/model"].files.items():
+        assert not [word for word in (b"acme", b"mail", bytes(workspace)) if word in content], name
+        Path("fetched", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("fetched", name).write_bytes(content)
+    assert ModelCard.load("fetched/README.md").data.datasets is None
+
+    gptlab("train", "fetched/run/config.yaml", "datasets", "--run-dir", "fetched/run").ok()
+    train("run", **settings).ok()
+    assert_same_run("fetched/run", "run")
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_hub_dataset_is_named_only_if_it_is_public(hub, private):
+    tokens = {path.name: path.read_bytes() for path in Path("datasets/tiny").iterdir()}
+    hub.repos["me/tokens"] = Repo(tokens, private=private)
+    command = ("train", "tiny", "datasets", "--set=data.dataset=me/tokens")
+    Forked(*command, env=hub.env).wait().ok()
+    gptlab("export", "runs/tiny", "--out", "out").ok()
+    assert ModelCard.load("out/README.md").data.datasets == (None if private else ["me/tokens"])
+
+
+def test_a_card_does_not_give_the_test_loss_of_another_runs_report():
+    train("run").ok()
+    train("other", train__seed=1).ok()
+    shutil.copy("other/report.json", "run")
+    gptlab("export", "run", "--out", "out").ok()
+    assert "not measured for this checkpoint" in Path("out/README.md").read_text()

@@ -7,8 +7,8 @@ import weakref
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
-from support.processes import Forked, run_ranks
+from safetensors.torch import load_file, save_file
+from support.processes import Forked, gptlab, run_ranks
 from support.runs import (
     assert_close_runs,
     assert_same_run,
@@ -23,6 +23,8 @@ from support.runs import (
 
 from gpt import files
 from gpt.inference.loading import load_model
+from gpt.records import checkpoint
+from gpt.records.run_folder import RunFolder
 from gpt.training import resume
 
 DROPOUT = {"model__drop_rate": 0.1, "train__microbatch_size": 2}
@@ -194,3 +196,90 @@ def test_resuming_holds_one_saved_tensor_at_a_time(monkeypatch):
     train("run").ok()
     assert max(counts) == 1
     assert not held
+
+
+@pytest.mark.parametrize("links", [["latest", "best"], ["best"]])
+def test_a_copy_with_only_the_linked_checkpoints_resumes_from_them(links):
+    train("run", "--stop-after", 12).ok()
+    for name in links:
+        shutil.copytree(f"run/checkpoints/{name}", f"copy/checkpoints/{name}")
+    for name in ("config.yaml", "metrics.jsonl"):
+        shutil.copy(f"run/{name}", "copy")
+    assert load_model("copy").manifest.step == 12
+    assert "Resuming from step 12" in train("copy").ok().err
+    train("run").ok()
+    assert_same_run("copy", "run")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("model.n_experts", 6), ("train.optimizer", "lion"), ("parts.norm", "lp")]
+)
+def test_a_setting_from_another_branch_is_named_and_is_no_damage(key, value):
+    train("run", "--stop-after", 15).ok()
+    Path("run/report.json").unlink()
+    section, name = key.split(".")
+    for path in Path("run/checkpoints").glob("step-*/checkpoint.json"):
+        manifest = json.loads(path.read_text())
+        manifest["config"].setdefault(section, {})[name] = value
+        path.write_text(json.dumps(manifest))
+    before = snapshot("run")
+    train("run").refused(key.removesuffix(".norm"), "does not know")
+    gptlab("sample", "run").refused(key.removesuffix(".norm"), "does not know")
+    assert snapshot("run") == before
+
+
+def test_a_run_without_its_checkpoints_says_so_and_keeps_its_records():
+    train("run", "--stop-after", 15).ok()
+    logged = Path("run/metrics.jsonl").read_bytes()
+    shutil.rmtree("run/checkpoints")
+    assert "Steps 1 to 15 are done again" in train("run").ok().err
+    assert Path("run/earlier-1-metrics.jsonl").read_bytes() == logged
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        shutil.rmtree,
+        lambda folder: (folder / "model.safetensors").unlink(),
+        lambda folder: os.truncate(folder / "model.safetensors", 999),
+    ],
+)
+def test_a_finished_run_that_lost_its_final_weights_redoes_only_the_missing_steps(harm):
+    train("run").ok()
+    shutil.copytree("run", "whole", symlinks=True)
+    harm(Path("run/checkpoints/step-00000020"))
+    gptlab("export", "run", "--out", "out").refused("redo the missing steps")
+    said = train("run").ok().err
+    assert "final weights are missing or damaged" in said
+    assert "Steps 11 to 20 are done again" in said
+    assert_same_run("run", "whole")
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors"])
+@pytest.mark.parametrize("change", ["lacks", "adds", "reshapes"])
+def test_a_checkpoint_whose_tensors_are_not_the_models_is_refused(file, change):
+    train("run", "--stop-after", 5).ok()
+    folder = Path("run/checkpoints/step-00000005")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / file).items()}
+    name = next(name for name in tensors if name.startswith("final_norm.bias"))
+    tensor = tensors[name].clone() if change == "adds" else tensors.pop(name)
+    tensors |= {"lacks": {}, "adds": {name + "2": tensor}, "reshapes": {name: tensor[:1]}}[change]
+    save_file(tensors, folder / file)
+    checkpoint.seal(folder, checkpoint.read_manifest(folder))
+    run_ranks(2, *train_args("run"), status=2).refused(file, name)
+
+
+def test_a_checkpoint_that_a_user_has_added_to_is_not_pruned():
+    keep_one = {"train__keep_checkpoints": 1, "train__keep_best": False}
+    train("run", "--stop-after", 5, **keep_one).ok()
+    Path("run/checkpoints/latest/notes.txt").write_text("mine")
+    train("run", **keep_one).ok()
+    assert saved_steps("run") == [5, 20]
+
+
+def test_lost_metrics_are_read_from_the_checkpoint():
+    train("run").ok()
+    os.truncate("run/metrics.jsonl", 500)
+    assert len(RunFolder(Path("run")).metrics()) == 20
+    Path("run/metrics.jsonl").unlink()
+    assert len(RunFolder(Path("run")).metrics()) == 20

@@ -5,23 +5,34 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+import torch
 from support.processes import gptlab
-from support.runs import assert_close_runs, metrics, report
+from support.reference import random_ids
+from support.runs import (
+    assert_close_runs,
+    metrics,
+    report,
+    snapshot,
+    strict_json,
+    train,
+    write_dataset,
+)
+
+from gpt.inference.loading import load_model
 
 STORED = Path(__file__).parent / "stored"
+RUNS = sorted(path.parent.name for path in STORED.glob("*/config.yaml"))
 
 
 def write_squares():
     """The stored runs' data, which unlike the built-in text is the same on every Python."""
-    Path("datasets/squares").mkdir()
-    for name in ("train", "validation"):
-        tokens = (np.arange(4000) ** 2 % 13).astype(np.uint16)
-        save_file({"tokens": tokens}, f"datasets/squares/{name}.safetensors")
+    tokens = np.arange(4000) ** 2 % 13
+    write_dataset("squares", tokens, tokens)
+    write_dataset("cubes", np.arange(4000) ** 3 % 11, np.arange(5, 4005) ** 3 % 11)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in STORED.iterdir()))
-def test_a_stored_run_opens_and_carries_on_as_a_new_one_would(name):
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_opens_and_carries_on_as_a_new_one_would(name, monkeypatch):
     """This also pins the initial weights, the data order and the schedule."""
     write_squares()
     shutil.copytree(STORED / name, "stored")
@@ -29,8 +40,42 @@ def test_a_stored_run_opens_and_carries_on_as_a_new_one_would(name):
     gptlab("export", "stored", "--out", "out").ok()
     earlier = metrics("stored", "loss")
 
-    for run in ("new", "stored"):
-        gptlab("train", STORED / name / "config.yaml", "datasets", "--run-dir", run).ok()
+    command = ("train", STORED / name / "config.yaml", "datasets", "--run-dir")
+    gptlab(*command, "stored").ok()
+    # The first stored run was tested on its training file, which a new one may not be.
+    monkeypatch.setattr("gpt.training.run.check_held_out", lambda data: None)
+    gptlab(*command, "new").ok()
     assert report("stored")["resumed"]
     assert metrics("stored", "loss")[: len(earlier)] == earlier
     assert_close_runs("stored", "new", 1e-4)
+
+
+def test_a_stored_dataset_trains_and_is_known_as_ours():
+    shutil.copytree(STORED / "format-1-dataset", "datasets/stored")
+    slices = {"data__validation": "null", "data__test": "null"}
+    train("run", data__dataset="stored", **slices).ok()
+    assert report("run")["test_loss"] < 4
+    command = ("prepare", "tiny.yaml", "--tokenizer=bytes", "--out", "datasets/stored")
+    gptlab(*command).refused("already holds a dataset")
+    gptlab(*command, "--overwrite").ok()
+
+
+@pytest.mark.parametrize("name", ["format-1-export", "format-2-export"])
+def test_a_stored_export_holds_its_runs_model_and_is_known_as_ours(name):
+    run, ids = STORED / "format-1-muon", random_ids(2, 8)
+    assert torch.equal(load_model(STORED / name).model(ids), load_model(run).model(ids))
+    for out in ("untouched", "edited"):
+        shutil.copytree(STORED / name, out)
+    gptlab("export", run, "--out", "untouched", "--overwrite").ok()
+    with Path("edited/README.md").open("a") as card:
+        card.write("\nMy own words.\n")
+    gptlab("export", run, "--out", "edited", "--overwrite").refused("README.md")
+
+
+def test_a_stored_study_opens_and_runs_nothing_again():
+    write_squares()
+    shutil.copytree(STORED / "format-1-study", "out")
+    runs, earlier = snapshot("out/runs"), strict_json(Path("out/study.json").read_text())
+    gptlab("study", "out/study.yaml", "datasets", "--out", "out").ok()
+    assert snapshot("out/runs") == runs
+    assert strict_json(Path("out/study.json").read_text()) == earlier

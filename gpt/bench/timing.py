@@ -110,6 +110,7 @@ def _take_turns(
     if trace:
         step()
         with torch.profiler.profile() as profile:
+            profile.add_metadata("gptlab", "trace")  # by which the next call knows it
             _timed(step, device)
         if world.rank == 0:
             profile.export_chrome_trace(str(trace))

@@ -1,14 +1,16 @@
 """Parse, call, print. Commands import what they need when they run, so --help loads no torch."""
 
+import errno
 import os
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
 import gpt
-from gpt import files
+from gpt import files, streams
 from gpt.cli.bench import bench
 from gpt.cli.configs import configs
 from gpt.cli.gpus import gpus
@@ -16,8 +18,10 @@ from gpt.cli.models import evaluate, export, sample, upload
 from gpt.cli.prepare import prepare
 from gpt.cli.studies import report, study
 from gpt.cli.train import train
-from gpt.console import output_may_close, say
+from gpt.console import printable, say
 from gpt.errors import UserError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @click.group(
@@ -45,19 +49,19 @@ def gptlab() -> None:
 
 
 def main(command: click.Command = gptlab) -> None:
-    try:
-        command.main()
-    except UserError as error:
-        _fail(str(error), error.exit_status)
-    except OSError as error:
-        if error.filename is None:
-            raise
-        _fail(
-            f"{error.filename}: {error.strerror}. Check the path, its permissions and its disk.", 2
-        )
+    with streams.guarded():
+        try:
+            command.main()
+        except UserError as error:
+            _fail(str(error), error.exit_status)
+        except OSError as error:
+            is_full = error.errno in NO_ROOM or "No usable temporary directory" in str(error)
+            if error.filename is None and not is_full:
+                raise
+            what = error.filename or "Cannot write"
+            _fail(f"{what}: {error.strerror}. Check the path, its permissions and its disk.", 2)
 
 
-@output_may_close()
 def _fail(message: str, status: int) -> NoReturn:
     """Say it once per machine, however many ranks have met it."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
@@ -66,9 +70,13 @@ def _fail(message: str, status: int) -> NoReturn:
         sys.exit(status)
 
     # torchrun gives the ranks of one attempt neighbouring folders.
-    with files.lock(error_file.parents[1] / "gptlab-errors") as said:
-        said.seek(0)
-        if message not in said.read():
-            say(f"Error: {message}")
-            said.write(message)
+    line, earlier = printable(f"Error: {message}"), b""
+    with ExitStack() as stack:
+        with suppress(UserError, OSError):  # on a full disk, every rank says it
+            said = stack.enter_context(files.lock(error_file.parents[1] / "gptlab-errors"))
+            said.seek(0)
+            earlier = said.read()
+            said.write(line.encode())
+        if line.encode() not in earlier:
+            say(line)
     os._exit(status)  # an orderly exit can wait for ever on ranks that are inside a collective

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpt import console
+from gpt import console, files
 from gpt.cli.common import Number, Whole, echo, echo_table, json_option, set_option
 from gpt.errors import UserError
 
@@ -59,6 +59,8 @@ def bench(
     load_config(name, overrides)  # before torch, so that a typo is answered at once
     if trace and not trace.parent.is_dir():
         raise UserError(f"--trace: {trace.parent} is not a folder. Make it first.")
+    if trace and trace.exists() and b'"gptlab": "trace"' not in files.head(trace):
+        files.refuse_foreign([trace], "give --trace another name")
 
     from gpt.bench.compare import run_bench
 

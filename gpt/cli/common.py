@@ -8,9 +8,18 @@ from typing import Any
 import click
 
 from gpt.console import printable
+from gpt.files import check_name
 
 DIVERGED_STATUS = 3
-FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+class Folder(click.Path):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        check_name(Path(value))
+        return super().convert(value, param, ctx)
+
+
+FOLDER = Folder(file_okay=False, path_type=Path)
 
 set_option = click.option(
     "--set",

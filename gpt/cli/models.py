@@ -143,9 +143,13 @@ def export(model: str, out: Path, overwrite: bool) -> None:
 @click.argument("repo_id")
 @click.option("--public", is_flag=True, help="Make a new repo public, or push to one that is.")
 @click.option("--with-state", is_flag=True, help="Add the checkpoint, to resume the run elsewhere.")
-def upload(model: str, repo_id: str, public: bool, with_state: bool) -> None:
+@click.option(
+    "--overwrite", is_flag=True, help="Replace files that are not gptlab's, or are newer."
+)
+def upload(model: str, repo_id: str, public: bool, with_state: bool, overwrite: bool) -> None:
     """Export a model and push it to the Hub, privately by default."""
     from gpt.hub.upload import upload
     from gpt.inference.loading import load_model
 
-    echo(upload(load_model(model), repo_id, public=public, with_state=with_state))
+    loaded = load_model(model)
+    echo(upload(loaded, repo_id, public=public, with_state=with_state, overwrite=overwrite))

@@ -11,6 +11,7 @@ import click
 from gpt import console
 from gpt.cli.common import DIVERGED_STATUS, FOLDER, Whole, echo, echo_fields, set_option
 from gpt.errors import UserError
+from gpt.files import check_name
 from gpt.training.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ def train(
         return
 
     folder = RunFolder(run_dir or Path("runs", name_of(name)))
+    check_name(folder.path)
     with join_world(config.train) as world:
         report = run.train(config, datasets, folder, world, stop_after)
         if world.rank == 0:
@@ -100,11 +102,14 @@ def _print_plan(config: "Config") -> None:
 def _print_ending(report: "RunReport", folder: "RunFolder", stop_after: int | None) -> None:
     echo()
     echo_fields(report.summary())
-    latest = next(iter(folder.checkpoints()), None)
+    latest = next(iter(folder.checkpoints(before=report.diverged_at)), None)
     if report.status == "completed" and latest:
         _print_samples(latest)
     echo()
-    echo_fields({"Report": folder.path / "report.md", "Checkpoint": latest or "none"})
+    echo_fields({"Report": folder.path / "report.md", "Checkpoint": latest or "no good one"})
+    if report.status == "diverged" and report.steps < report.planned_steps:
+        more = 10 * report.config.train.divergence_patience
+        echo(f"\nTo carry on all the same, add --set train.divergence_patience={more}.")
     if report.status == "stopped":
         reached = stop_after is not None and report.steps >= stop_after
         echo(f"\nTo continue, run the same command{' without --stop-after' * reached} again.")

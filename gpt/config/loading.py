@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -13,6 +13,8 @@ from gpt.config.yaml_file import parse_yaml, read_yaml
 from gpt.errors import UserError, suggest
 
 MAX_EXTENDS = 16
+
+Stored = TypeVar("Stored", bound=Section)
 
 
 class Setting(NamedTuple):
@@ -90,6 +92,20 @@ def build_config(settings: list[Setting]) -> Config:
         return Config.model_validate(tree)
     except ValidationError as error:
         raise _explain(error, settings) from error
+
+
+def read_stored(kind: type[Stored], values: Any, path: Path, prefix: str = "") -> Stored:
+    """Settings that a run has stored. One that we do not know is no sign of damage."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        key, sentence = complaint(error)
+        if error.errors()[0]["type"] == "extra_forbidden":
+            sentence = f"{key} is not a key here."
+        raise UserError(
+            f"{path} has a setting that this version of gptlab does not know: {prefix}{sentence} "
+            "Use the version or the branch that wrote it."
+        ) from error
 
 
 def complaint(error: ValidationError) -> tuple[str, str]:

@@ -166,7 +166,7 @@ class TrainConfig(Section):
     """`all`, or `matrices`, which leaves out norms, biases and embeddings."""
     clipping_max_norm: Positive | None = 3.5
     """A longer gradient is scaled down to this norm. `null` turns clipping off."""
-    divergence_patience: Count = 30
+    divergence_patience: Annotated[Count, FREE] = 30
     """Bad steps after which a run counts as [diverged](reliability.md#divergence)."""
     checkpoint_interval: Annotated[Count, FREE] = 617
     """Steps between checkpoints."""

@@ -1,17 +1,18 @@
 """A run's dataset: fetch it if need be, open it, and refuse it if it cannot serve the config."""
 
-import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpt import files
 from gpt.config import Config, Slice
 from gpt.data.builtin import BUILTIN_DATASETS, prepare_builtin
-from gpt.data.download import download, remove_partials
-from gpt.data.prepare import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
+from gpt.data.checksums import full_checksum
+from gpt.data.download import download, public_origin, remove_partials
+from gpt.data.prepare import FORMAT_VERSION, RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import TokenFile
-from gpt.errors import UserError
-from gpt.hub_ids import HUB_ID
+from gpt.errors import UserError, check_format
+from gpt.hub_client import HUB_ID
 
 DEFAULT_VALIDATION_TOKENS = 1_000_000
 DEFAULT_TEST_TOKENS = 19_660_800
@@ -24,6 +25,8 @@ class TokenData:
     validation: Slice
     test: Slice
     fingerprints: dict[str, str]
+    checksums: dict[str, str]
+    hub_dataset: str | None
 
 
 def open_dataset(config: Config, datasets: Path, tokens_needed: int) -> TokenData:
@@ -43,14 +46,38 @@ def open_dataset(config: Config, datasets: Path, tokens_needed: int) -> TokenDat
             f"data.validation (tokens {validation.start:,} to {validation.stop:,}) and data.test "
             f"({test.start:,} to {test.stop:,}) overlap in {held_out.path}. Move or shorten one."
         )
-    return TokenData(train, held_out, validation, test, fingerprints)
+
+    checksums = {"train": full_checksum(train), "validation": full_checksum(held_out)}
+    origin = public_origin(folder)
+    return TokenData(train, held_out, validation, test, fingerprints, checksums, origin)
+
+
+def check_held_out(data: TokenData) -> None:
+    """For a new run. One that has begun is let finish."""
+    if data.checksums["train"] == data.checksums["validation"]:
+        raise UserError(
+            f"{data.train.path} and {data.held_out.path} hold the same tokens, so the test loss "
+            "would be of text that was trained on. Hold some out, as `gptlab prepare` does."
+        )
+
+
+def find_dataset(datasets: Path, fingerprints: dict[str, str]) -> str | None:
+    """The name of a dataset in `datasets` that has these tokens."""
+    for path in sorted([*datasets.glob(f"*/{TRAIN_FILE}"), *datasets.glob(f"*/*/{TRAIN_FILE}")]):
+        pair = {"train": path, "validation": path.with_name(VALIDATION_FILE)}
+        with suppress(UserError, OSError):
+            if {k: TokenFile.open(p, 2**16).fingerprint() for k, p in pair.items()} == fingerprints:
+                return str(path.parent.relative_to(datasets))
+    return None
 
 
 def open_tokens(path: Path, tokenizer: str, vocab_size: int) -> TokenFile:
     """Open a token file, unless the record beside it names another tokenizer."""
     if (record := path.with_name(RECORD_FILE)).is_file():
         try:
-            made_by = json.loads(record.read_bytes())["tokenizer"]
+            values = files.parse_json(record.read_bytes())
+            check_format(record, values.get("format", 1), FORMAT_VERSION)
+            made_by = values["tokenizer"]
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"{record} is damaged. Delete it, or prepare the data again."
@@ -118,7 +145,7 @@ def fetch(name: str, datasets: Path) -> Path:
                 f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "
                 f"SOURCE --out {folder}`, or set data.dataset to a Hub id such as user/name."
             )
-        with files.lock(folder.with_name(f".{folder.name}.fetching")):
+        with files.lock(files.scratch(folder, "fetching")):
             if is_hub_id and not is_there():
                 download(name, folder)
             elif not is_there():

@@ -4,6 +4,7 @@ huggingface_hub's own download starts again from zero in each process, so only i
 """
 
 import hashlib
+import json
 import re
 import shutil
 import time
@@ -17,11 +18,14 @@ from typing import TypeVar
 from gpt import files
 from gpt.console import duration, progress, say, size
 from gpt.data.prepare import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
-from gpt.errors import UserError, first_line
+from gpt.errors import UserError
+from gpt.hub_client import hub_reason
 
 T = TypeVar("T")
 
-PARTIAL_FOLDER = ".downloading"
+PARTIAL_FOLDER = f"{files.SCRATCH}downloading"
+# Says where a folder's tokens came from, as a local folder's name can look like a Hub id.
+ORIGIN_FILE = ".gptlab-origin.json"
 TIMEOUT_SECONDS = 30.0
 # Seconds before each retry. The list starts over whenever new bytes have arrived.
 PAUSES: tuple[float, ...] = (1, 2, 4, 8, 16, 32, 60)
@@ -58,7 +62,7 @@ class HubFile:
 
 def download(repo: str, folder: Path) -> None:
     """Fill `folder` from one revision of `repo`. The caller keeps other processes out."""
-    offered = _Retries(repo).call(lambda: _list_files(repo))
+    offered, is_public = _Retries(repo).call(lambda: _list_files(repo))
     wanted = [file for file in offered if not _is_in_place(file, repo, folder)]
     partials = {file: file.partial(folder) for file in wanted}
     with files.writing(folder):
@@ -86,6 +90,17 @@ def download(repo: str, folder: Path) -> None:
     with files.writing(folder):
         for file, partial in partials.items():
             files.publish(partial, folder / file.name)
+    if is_public:
+        sizes = {name: (folder / name).stat().st_size for name in (TRAIN_FILE, VALIDATION_FILE)}
+        files.write_whole(folder / ORIGIN_FILE, json.dumps({"public_repo": repo, **sizes}))
+
+
+def public_origin(folder: Path) -> str | None:
+    """The public Hub dataset that a folder's token files were downloaded from."""
+    origin = files.peek_json(folder / ORIGIN_FILE)
+    names = (TRAIN_FILE, VALIDATION_FILE)
+    is_unchanged = all(origin.get(name) == (folder / name).stat().st_size for name in names)
+    return origin.get("public_repo") if is_unchanged else None
 
 
 def remove_partials(folder: Path) -> None:
@@ -101,8 +116,8 @@ def _remove_client_partials(folder: Path) -> None:
             partial.unlink()
 
 
-def _list_files(repo: str) -> list[HubFile]:
-    """The record comes first: it must be in place before the token files mark the end."""
+def _list_files(repo: str) -> tuple[list[HubFile], bool]:
+    """The files, with the record before the tokens that mark the end, and whether it is public."""
     from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
 
     info = HfApi().dataset_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
@@ -126,7 +141,7 @@ def _list_files(repo: str) -> list[HubFile]:
             )
         sha256 = entry.lfs.sha256 if entry.lfs else None
         offered.append(HubFile(name, url, length, sha256, entry.blob_id))
-    return offered
+    return offered, not info.private
 
 
 def _is_in_place(file: HubFile, repo: str, folder: Path) -> bool:
@@ -217,15 +232,14 @@ class _Retries:
         """Pause before the next attempt, or give up if there should be none."""
         from huggingface_hub.errors import HfHubHTTPError, HTTPError
 
-        cause, asked = first_line(error), 0.0
+        cause, asked = hub_reason(error), 0.0
         may_pass = isinstance(error, HTTPError | EOFError)
         if isinstance(error, HfHubHTTPError):
             status = error.response.status_code
-            cause = ": ".join(filter(None, [f"HTTP {status}", error.server_message]))
             may_pass = status in (408, 429) or status >= 500
             asked = _wait_asked_for(error.response.headers)
 
-        failed = f"Downloading {self.repo} from the Hub failed ({' '.join(cause.split()):.200})"
+        failed = f"Downloading {self.repo} from the Hub failed ({cause:.300})"
         again = "run the same command again, which carries on from what has arrived."
         if not may_pass:
             raise UserError(

@@ -19,8 +19,8 @@ from gpt.data.documents import (
     read_documents,
 )
 from gpt.data.download import TIMEOUT_SECONDS
-from gpt.errors import UserError, first_line
-from gpt.hub_ids import is_hub_id
+from gpt.errors import UserError
+from gpt.hub_client import hub_reason, is_hub_id
 
 # Passed over, with a message, when they turn up inside a folder.
 NOT_TEXT = re.compile(
@@ -94,7 +94,7 @@ def _hub_shards(repo: str, options: ReadOptions, hub: HubOptions) -> list[Source
     def failure(error: Exception) -> UserError:
         return UserError(
             f"{repo} is not a local path, and reading it from the Hub failed "
-            f"({first_line(error)}). Check the name, --subset, --split, --revision, the network "
+            f"({hub_reason(error)}). Check the name, --subset, --split, --revision, the network "
             "and, for a private dataset, `hf auth login`. Then run the same command again."
         )
 

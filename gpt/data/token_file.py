@@ -16,7 +16,7 @@ from gpt.data.tokenizer import Tokens
 from gpt.errors import UserError
 
 HEADER_BYTES = 120  # of the files that we write
-MAX_HEADER_BYTES = 2**20
+MAX_HEADER_BYTES = READ_BYTES = 2**20
 SAMPLE_BLOCKS, SAMPLE_BLOCK_TOKENS = 512, 2**14
 
 
@@ -57,6 +57,15 @@ class TokenFile:
         for start in sorted({last * i // (SAMPLE_BLOCKS - 1) for i in range(SAMPLE_BLOCKS)}):
             digest.update(self._checked(self.tokens[start : start + SAMPLE_BLOCK_TOKENS]).tobytes())
         return digest.hexdigest()[:32]
+
+    def checksum(self) -> str:
+        """Of all the tokens. They are read and not mapped, so they do not count as our memory."""
+        digest = hashlib.sha256()
+        with self.path.open("rb") as file:
+            file.seek(_locate_tokens(self.path)[0])
+            for start in range(0, self.tokens.nbytes, READ_BYTES):
+                digest.update(file.read(min(READ_BYTES, self.tokens.nbytes - start)))
+        return digest.hexdigest()
 
     def _checked(self, ids: Tokens) -> Tokens:
         if (highest := ids.max(initial=0)) >= self.vocab_size:

@@ -1,7 +1,6 @@
 """The two tokenizers: GPT-2's, run by tiktoken, and plain bytes."""
 
 import hashlib
-import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,9 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt import files
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.pieces import cut
-from gpt.errors import UserError, first_line
+from gpt.errors import UserError
+from gpt.hub_client import hub_reason
 
 Tokens = NDArray[np.uint16]
 
@@ -80,7 +81,7 @@ def gpt2_file(name: str, folder: Path | None = None, *, download: bool = True) -
         )
     except Exception as error:  # the client passes on whatever its HTTP library raises
         raise UserError(
-            f"Cannot fetch GPT-2's {name} from the Hub ({first_line(error)}). Check the network, "
+            f"Cannot fetch GPT-2's {name} from the Hub ({hub_reason(error)}). Check the network, "
             f"or set {VOCABULARY_VARIABLE} to a folder with {GPT2_REPO}'s vocab.json and "
             "merges.txt."
         ) from error
@@ -107,6 +108,6 @@ def gpt2_words(ids: Any) -> list[str] | None:
 def _read_symbols(path: Path) -> list[bytes]:
     latin1 = {ord(spelling): byte for byte, spelling in enumerate(byte_spellings())}
     with suppress(ValueError):
-        if words := gpt2_words(json.loads(path.read_bytes())):
+        if words := gpt2_words(files.parse_json(path.read_bytes())):
             return [word.translate(latin1).encode("latin-1") for word in words]
     raise UserError(f"{path} is not GPT-2's vocabulary. Replace it with that of {GPT2_REPO}.")

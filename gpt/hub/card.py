@@ -4,12 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub import try_to_load_from_cache
 
-from gpt.config import Config
 from gpt.data.builtin import BUILTIN_DATASETS
-from gpt.hub_ids import HUB_ID
-from gpt.inference.foreign import CONFIG_FILES
+from gpt.hub.privacy import without_private
+from gpt.hub_client import HUB_ID
 from gpt.inference.loading import LoadedModel
 from gpt.model.build import count_parameters
 from gpt.records import markdown
@@ -38,7 +36,7 @@ def write_card(folder: Path, loaded: LoadedModel, name: str, *, remote_code: boo
         "tags": ["gptlab"],
     }
     if loaded.manifest:
-        recipe = _public_recipe(loaded.manifest.config)
+        recipe = without_private(loaded.manifest).config.model_dump(exclude={"wandb"})
         metadata |= _provenance(name, recipe, report)
         training = _training(folder, loaded, recipe, report)
     else:
@@ -61,21 +59,6 @@ def write_card(folder: Path, loaded: LoadedModel, name: str, *, remote_code: boo
         *training,
     )
     (folder / README).write_text(card, "utf-8")
-
-
-def _public_recipe(config: Config) -> dict[str, Any]:
-    recipe = config.model_dump(exclude={"wandb"})
-    if not HUB_ID.fullmatch(config.data.dataset):
-        recipe["data"]["dataset"] = Path(config.data.dataset).name
-    if config.train.init_from and not _came_from_hub(config.train.init_from):
-        recipe["train"]["init_from"] = "a-local-model"
-    return recipe
-
-
-def _came_from_hub(model: str) -> bool:
-    """A relative path can look like a Hub id, but is not in the Hub's cache."""
-    cached = (try_to_load_from_cache(model, file) for file in CONFIG_FILES)
-    return bool(HUB_ID.fullmatch(model)) and any(isinstance(path, str) for path in cached)
 
 
 def _provenance(name: str, recipe: dict[str, Any], report: RunReport | None) -> dict[str, Any]:

@@ -7,39 +7,45 @@ from gpt import files
 from gpt.data.tokenizer import END_OF_TEXT, byte_spellings, gpt2_file, load_tokenizer
 from gpt.errors import UserError
 from gpt.hub.architectures import CODE_FILE, architecture
-from gpt.hub.card import CARD_FILES, write_card
+from gpt.hub.card import write_card
+from gpt.hub.ownership import CONFIG_FILE, EXPORT_FILES, our_files, sign
 from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
 from gpt.inference.loading import LoadedModel
 from gpt.model.weights import save_tensors
-
-EXPORT_FILES = {
-    *("config.json", "generation_config.json", "model.safetensors", CODE_FILE, *CARD_FILES),
-    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
-}
 
 
 def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False) -> bool:
     """`name` is what the card calls the model. Returns whether loading it needs remote code."""
     out = out.resolve()
-    present = {path.name for path in out.glob("*")}
-    if others := sorted(present - EXPORT_FILES):
-        raise UserError(f"{out} holds other files, such as {others[0]}. Give --out a new folder.")
-    if present and not overwrite:
-        raise UserError(f"{out} is not empty. Choose another --out, or add --overwrite.")
-
+    old = _check_replaceable(out, loaded, overwrite)
     config, form = loaded.model.config, architecture(loaded.model)
     note = {"format": EXPORT_FORMAT, "model": config.model_dump(), "tokenizer": loaded.tokenizer}
-    with files.new_folder(out, replace=True) as folder:
+    with files.new_folder(out, old) as folder:
         end_of_text = _write_tokenizer(folder, loaded.tokenizer, config.context_length)
         special = dict.fromkeys(["bos_token_id", "eos_token_id"], end_of_text)
-        settings = form.settings | special | {"dtype": "float32", EXPORT_KEY: note}
-        _write_json(folder / "config.json", settings)
-        _write_json(folder / "generation_config.json", special | {"pad_token_id": end_of_text})
+        generation: dict[str, object] = {**special, "pad_token_id": end_of_text}
+        if padding := list(range(end_of_text + 1, config.vocab_size)):  # these stand for no text
+            generation["suppress_tokens"] = padding
+        _write_json(folder / "generation_config.json", generation)
         save_tensors(folder / "model.safetensors", form.weights, {"format": "pt"})
         if form.code:
             (folder / CODE_FILE).write_text(form.code, "utf-8")
         write_card(folder, loaded, name, remote_code=bool(form.code))
+        settings = form.settings | special | {"dtype": "float32", EXPORT_KEY: note}
+        _write_json(folder / CONFIG_FILE, sign(settings, folder))
     return bool(form.code)
+
+
+def _check_replaceable(out: Path, loaded: LoadedModel, overwrite: bool) -> list[str]:
+    """Returns the files of an earlier export, with their record first."""
+    present = {path.name for path in out.glob("*") if path.is_file()}
+    if present & set(EXPORT_FILES) and out == loaded.folder.resolve():
+        raise UserError(f"{out} is the model itself, which would lose files. Choose another --out.")
+    ours = our_files(present, out.joinpath, lambda name: files.checksum(out / name))
+    files.check_only_ours(out, ours, EXPORT_FILES)
+    if ours and not overwrite:
+        raise UserError(f"{out} already holds an export. Choose another --out, or add --overwrite.")
+    return ours or [CONFIG_FILE]
 
 
 def _write_tokenizer(folder: Path, name: str, context_length: int) -> int:
@@ -55,8 +61,11 @@ def _write_tokenizer(folder: Path, name: str, context_length: int) -> int:
         ids = {word: i for i, word in enumerate([*byte_spellings(), END_OF_TEXT])}
         tokenizer = ByteLevelBPETokenizer(ids, [])
     tokenizer.add_special_tokens([END_OF_TEXT])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    tokenizer.save_model(str(folder))
+    try:
+        tokenizer.save(str(folder / "tokenizer.json"))
+        tokenizer.save_model(str(folder))
+    except Exception as error:  # which is all that this library raises, on a full disk too
+        raise OSError(str(error)) from error
     settings = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": context_length}
     roles = dict.fromkeys(["bos_token", "eos_token", "unk_token", "pad_token"], END_OF_TEXT)
     _write_json(folder / "tokenizer_config.json", settings | roles)

@@ -1,25 +1,71 @@
-"""Push an export to the Hub, in one commit."""
+"""Push an export to the Hub, in one commit that replaces only what gptlab put there."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from gpt import files
 from gpt.console import say
-from gpt.errors import UserError, first_line
+from gpt.errors import UserError
 from gpt.hub.export import export
+from gpt.hub.ownership import EXPORT_FILES, our_files
+from gpt.hub.privacy import without_private
+from gpt.hub_client import hub_reason, hub_status
 from gpt.inference.loading import LoadedModel
 from gpt.records import checkpoint
-from gpt.records.run_folder import CONFIG_HEADER, RunFolder, config_text
+from gpt.records.checkpoint import MANIFEST_FILE, Manifest
+from gpt.records.run_folder import CONFIG_HEADER, RunFolder, config_text, read_record
 
 STATE = RunFolder(Path("run"))  # where the training state goes in the repo
+STATE_MANIFEST = re.compile(rf"{STATE.checkpoints_folder}/step-\d+/{MANIFEST_FILE}")
 
 
-def upload(loaded: LoadedModel, repo_id: str, *, public: bool, with_state: bool) -> str:
+@dataclass(frozen=True)
+class Remote:
+    """A repo as it was at one commit."""
+
+    info: ModelInfo
+    downloads: Path
+
+    @property
+    def names(self) -> set[str]:
+        return {entry.rfilename for entry in self.info.siblings or []} - {".gitattributes"}
+
+    def fetch(self, name: str) -> Path:
+        repo, commit = self.info.id, self.info.sha
+        return Path(HfApi().hf_hub_download(repo, name, revision=commit, cache_dir=self.downloads))
+
+    def checksum(self, name: str) -> str:
+        entry = next(entry for entry in self.info.siblings or [] if entry.rfilename == name)
+        return entry.lfs.sha256 if entry.lfs else files.checksum(self.fetch(name))
+
+    def states(self) -> list[tuple[Manifest, set[str]]]:
+        """Each checkpoint that was uploaded, with the files that are still part of it."""
+        found = []
+        for name in filter(STATE_MANIFEST.fullmatch, self.names):
+            try:
+                manifest = read_record(self.fetch(name), Manifest, checkpoint.FORMAT_VERSION)
+            except ValueError:
+                continue
+            sums = {str(Path(name).with_name(n)): value for n, value in manifest.sha256.items()}
+            ours = {name} | {n for n in sums.keys() & self.names if self.checksum(n) == sums[n]}
+            if (config := str(STATE.config_file)) in self.names:
+                is_ours = files.head(self.fetch(config)).startswith(CONFIG_HEADER.encode())
+                ours |= {config} if is_ours else set()
+            found.append((manifest, ours))
+        return found
+
+
+def upload(
+    loaded: LoadedModel, repo_id: str, *, public: bool, with_state: bool, overwrite: bool = False
+) -> str:
     """Returns the repo's URL."""
     try:
         validate_repo_id(repo_id)
@@ -32,7 +78,7 @@ def upload(loaded: LoadedModel, repo_id: str, *, public: bool, with_state: bool)
     api = HfApi()
     with _explained(repo_id):
         url = api.create_repo(repo_id, private=not public, exist_ok=True)
-        repo = api.model_info(url.repo_id)
+        repo = api.model_info(url.repo_id, files_metadata=True)
     if not repo.private and not public:
         raise UserError(f"{url.repo_id} is public. Add --public to push to it, or name a new repo.")
     if repo.private and public:
@@ -41,16 +87,46 @@ def upload(loaded: LoadedModel, repo_id: str, *, public: bool, with_state: bool)
     with tempfile.TemporaryDirectory() as temporary:
         export(loaded, folder := Path(temporary, "export"), url.repo_id)
         contents |= {path.name: path for path in folder.iterdir()}
-        present = {sibling.rfilename for sibling in repo.siblings or []}
-        replaced = [
-            CommitOperationDelete(name)
-            for name in sorted(present - contents.keys())
-            if with_state and Path(name).is_relative_to(STATE.checkpoints_folder)
-        ]
         with _explained(repo_id):
-            added = [CommitOperationAdd(name, content) for name, content in contents.items()]
-            api.create_commit(url.repo_id, [*added, *replaced], commit_message="Upload with gptlab")
+            remote = Remote(repo, Path(temporary, "remote"))
+            stale = _make_way(remote, set(contents), loaded.manifest, with_state, overwrite)
+            changes: list[CommitOperationAdd | CommitOperationDelete] = [
+                *(CommitOperationAdd(name, content) for name, content in contents.items()),
+                *map(CommitOperationDelete, stale),
+            ]
+            api.create_commit(
+                url.repo_id, changes, commit_message="Upload with gptlab", parent_commit=repo.sha
+            )
+    if stale:
+        say(f"Removed {len(stale)} files of an earlier upload. The repo's history keeps them.")
     return str(url)
+
+
+def _make_way(
+    remote: Remote, new: set[str], run: Manifest | None, with_state: bool, overwrite: bool
+) -> list[str]:
+    """Refuse to cover somebody's work. Returns the files that the new ones make stale."""
+    ours = set(our_files(remote.names, remote.fetch, remote.checksum))
+    stale, obstacles = set(ours), []
+    for state, names in remote.states():
+        ours |= names
+        is_same_run = run is not None and (
+            state.run_id == run.run_id or not run.changes_from(state)
+        )
+        if with_state or not is_same_run:
+            stale |= names
+        if run and with_state and is_same_run and state.step > run.step:
+            obstacles.append(f"this run's state at step {state.step:,}, past step {run.step:,}")
+    # Beside an export of ours, other files are the user's additions. Without one, another model.
+    in_the_way = remote.names & (new | set(EXPORT_FILES)) if ours else remote.names
+    if foreign := in_the_way - ours:
+        obstacles.append(f"{min(foreign)}, which gptlab did not write, or which was edited since")
+    if obstacles and not overwrite:
+        raise UserError(
+            f"{remote.info.id} holds {obstacles[0]}. Name a new repo, or add --overwrite to "
+            "replace what is in the way."
+        )
+    return sorted(stale - new)
 
 
 def _training_state(loaded: LoadedModel) -> dict[str, Path | bytes]:
@@ -59,27 +135,34 @@ def _training_state(loaded: LoadedModel) -> dict[str, Path | bytes]:
         raise UserError("--with-state needs a run folder or a checkpoint folder as its MODEL.")
     if problem := checkpoint.damage(loaded.folder):
         raise UserError(f"{loaded.folder} is damaged: {problem}. Name an earlier checkpoint.")
-    target = STATE.checkpoint(loaded.manifest.step)
-    names = (*checkpoint.FILES, checkpoint.MANIFEST_FILE)
-    config = (CONFIG_HEADER + config_text(loaded.manifest.config)).encode()
-    return {str(STATE.config_file): config, **{str(target / n): loaded.folder / n for n in names}}
+    manifest = without_private(loaded.manifest)
+    manifest.format = checkpoint.FORMAT_VERSION
+    target = STATE.checkpoint(manifest.step)
+    return {
+        str(STATE.config_file): (CONFIG_HEADER + config_text(manifest.config)).encode(),
+        str(target / MANIFEST_FILE): manifest.model_dump_json(indent=2).encode() + b"\n",
+        **{str(target / name): loaded.folder / name for name in checkpoint.FILES},
+    }
 
 
 @contextmanager
 def _explained(repo_id: str) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # the client passes on whatever its HTTP library raises
-        refusal = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        status = refusal.response.status_code if isinstance(refusal, HfHubHTTPError) else None
+        status, reason = hub_status(error), hub_reason(error)
         if status == 401:
-            raise UserError("The Hub does not accept your token. Run `hf auth login`.") from error
-        if status in (403, 404):
-            raise UserError(
-                f"You have no permission to write to {repo_id}. Check the name before the slash, "
-                "and that your token has write access."
-            ) from error
-        raise UserError(
-            f"The upload to {repo_id} failed ({first_line(error)}). Check the network and run the "
-            "same command again; a commit is all or nothing."
-        ) from error
+            message = f"The Hub does not accept your token ({reason}). Run `hf auth login`."
+        elif status is None or status >= 500:
+            message = (
+                f"The upload to {repo_id} failed ({reason}). Check the network and run the same "
+                "command again; a commit is all or nothing."
+            )
+        else:
+            message = f"The Hub refused the upload to {repo_id} ({reason}). See to that, and run "
+            message += "the same command again."
+            if status in (403, 404):
+                message += " If you have no permission, check the name before the slash."
+        raise UserError(message) from error

@@ -1,6 +1,5 @@
 """Read a model folder that is not a checkpoint: GPT-2, the book's layout, or our own export."""
 
-import json
 import pickle
 import re
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
+from gpt import files
 from gpt.config import ModelConfig
-from gpt.config.loading import complaint
+from gpt.config.loading import complaint, read_stored
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.tokenizer import gpt2_words
 from gpt.errors import UserError, check_format, first_line
@@ -21,7 +21,7 @@ from gpt.model.weights import read_tensors
 CONFIG_FILES = ("model.json", "config.json")
 TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
 PICKLED_FILES = ("pytorch_model.bin", "model.pth")
-EXPORT_KEY, EXPORT_FORMAT = "gptlab", 1
+EXPORT_KEY, EXPORT_FORMAT = "gptlab", 2
 
 # What a GPT-2 config may say, where it could also describe a model that ours is not.
 PLAIN_GPT2 = {
@@ -70,7 +70,7 @@ def _from_export(
 ) -> tuple[ModelConfig, str, Weights]:
     note = settings[EXPORT_KEY]
     check_format(path, note["format"], EXPORT_FORMAT)
-    config = ModelConfig.model_validate(note["model"])
+    config = read_stored(ModelConfig, note["model"], path, "model.")
     if (layout := STOCK_LAYOUTS.get(settings["model_type"])) is None:
         return config, note["tokenizer"], {k.removeprefix("model."): v for k, v in weights.items()}
 
@@ -155,8 +155,8 @@ def _tokenizer_of(folder: Path, config: ModelConfig) -> str:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
+        return files.parse_json(path.read_bytes())
+    except ValueError as error:
         raise UserError(f"{path} is not a JSON object ({first_line(error)}). Mend it.") from error
 
 

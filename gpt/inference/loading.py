@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpt.errors import UserError, first_line
-from gpt.hub_ids import is_hub_id
+from gpt.console import say
+from gpt.errors import UserError
+from gpt.files import check_name
+from gpt.hub_client import hub_reason, is_hub_id
 from gpt.inference.foreign import CONFIG_FILES, PICKLED_FILES, TOKENIZER_FILES, read_foreign
 from gpt.model.transformer import GPT
 from gpt.model.weights import assemble, read_header, read_tensors
@@ -26,7 +28,7 @@ class LoadedModel:
         if self.manifest and self.folder.resolve().parent.name == "checkpoints":
             report = RunFolder(self.folder.resolve().parents[1]).report()
             if report and report.steps == self.manifest.step:
-                return report
+                return None if report.changes_from(self.manifest) else report
         return None
 
 
@@ -36,7 +38,10 @@ def load_model(name: str | Path) -> LoadedModel:
     manifest = None
     if (folder / MANIFEST_FILE).exists():
         if problem := damage(folder, (WEIGHTS_FILE,)):
-            raise UserError(f"{folder} is damaged: {problem}. Name an earlier checkpoint's folder.")
+            raise UserError(
+                f"{folder} is damaged: {problem}. Run its train command again to redo the missing "
+                "steps, or name an earlier checkpoint's folder."
+            )
         manifest = read_manifest(folder)
 
     path = folder / WEIGHTS_FILE
@@ -48,7 +53,7 @@ def load_model(name: str | Path) -> LoadedModel:
 
 
 def _locate(name: str) -> Path:
-    path = Path(name)
+    check_name(path := Path(name))
     if path.is_file():
         if path.name not in (WEIGHTS_FILE, *PICKLED_FILES):
             raise UserError(f"{name} is a file. Name the folder that holds the model.")
@@ -57,12 +62,31 @@ def _locate(name: str) -> Path:
         run = RunFolder(path)
         if run.metrics_file.exists() and run.config_file.exists() and not run.checkpoints():
             raise UserError(f"The run in {name} has no checkpoint. Train it further first.")
-        return next(iter(run.checkpoints()), path)
+        return _result_of(run) if run.checkpoints() else path
     if path.name in ("latest", "best") and path.parent.name == "checkpoints":
         raise UserError(f"The link {name} is missing. Name a step's folder beside it.")
     if not is_hub_id(name):
         raise UserError(f"{name} is neither a folder nor a Hub id such as openai-community/gpt2.")
     return _download(name)
+
+
+def _result_of(run: RunFolder) -> Path:
+    """The checkpoint that a run's folder stands for."""
+    report, newest = run.report(), run.checkpoints()[0]
+    if report and report.diverged_at:
+        if not (good := run.checkpoints(before=report.diverged_at)):
+            raise UserError(
+                f"{run.path} diverged at step {report.diverged_at:,}, and has no checkpoint from "
+                f"before that. To use a later one all the same, name its folder: {newest}."
+            )
+        say(f"{run.path} diverged at step {report.diverged_at:,}, so this is its {good[0].name}")
+        return good[0]
+    if report and report.status == "completed" and newest in run.checkpoints(before=report.steps):
+        raise UserError(
+            f"{run.path} has lost its final weights, of step {report.steps:,}. Run its train "
+            f"command again to redo the missing steps, or name an earlier folder, such as {newest}."
+        )
+    return newest
 
 
 def _download(repo: str) -> Path:
@@ -76,6 +100,6 @@ def _download(repo: str) -> Path:
         return folder if any(folder.glob("model*.safetensors")) else fetch(*PICKLED_FILES)
     except Exception as error:  # the client passes on whatever its HTTP library raises
         raise UserError(
-            f"{repo} is not a folder, and fetching it from the Hub failed ({first_line(error)}). "
+            f"{repo} is not a folder, and fetching it from the Hub failed ({hub_reason(error)}). "
             "Check the name, the network and, for a private model, `hf auth login`."
         ) from error

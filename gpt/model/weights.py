@@ -8,7 +8,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from gpt import files
 from gpt.config import ModelConfig
+from gpt.config.loading import read_stored
 from gpt.errors import UserError, check_format
 from gpt.model.build import empty_model
 from gpt.model.transformer import GPT
@@ -55,25 +57,36 @@ def read_header(path: Path) -> tuple[ModelConfig, str] | None:
             text = (file.metadata() or {}).get(METADATA_KEY)
         if text is None:
             return None
-        header = json.loads(text)
+        header = files.parse_json(text)
         check_format(path, header["format"], FORMAT_VERSION)
-        return ModelConfig.model_validate(header["model"]), header["tokenizer"]
-    except (SafetensorError, ValueError, KeyError) as error:
+        return read_stored(ModelConfig, header["model"], path, "model."), header["tokenizer"]
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise _damaged(path, error) from error
+
+
+def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    with safe_open(path, "pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+def first_misfit(found: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor]) -> str | None:
+    """Describe a tensor that is missing, is left over, or has another shape."""
+    wanted = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    for name in {**wanted, **found}:
+        if (shape := found.get(name, "missing")) != (right := wanted.get(name, "absent")):
+            return f"{name} is {shape}, and should be {right}"
+    return None
 
 
 def assemble(config: ModelConfig, weights: Mapping[str, Tensor], origin: object) -> GPT:
     """An fp32 model in evaluation mode that holds `weights`."""
     model = empty_model(config)
-    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-    for name in wanted | found:
-        if wanted.get(name) != found.get(name):
-            raise UserError(
-                f"The weights of {origin} do not fit the model's config: {name} is "
-                f"{found.get(name, 'missing')}, and should be {wanted.get(name, 'absent')}. "
-                "Use the config that they were trained with."
-            )
+    shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    if misfit := first_misfit(shapes, model.state_dict()):
+        raise UserError(
+            f"The weights of {origin} do not fit the model's config: {misfit}. Use the config that "
+            "they were trained with."
+        )
     model.load_state_dict({k: v.float().contiguous() for k, v in weights.items()}, assign=True)
     return model.eval()
 

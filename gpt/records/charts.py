@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from gpt import files
 from gpt.records.metrics import LayerProbe, StepMetrics
+from gpt.records.pictures import METADATA
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -50,7 +51,7 @@ def figure(path: Path, width: float = 7.5, height: float = 4.2) -> Iterator[Figu
         canvas = Figure((width, height), dpi=130, layout="constrained")
         yield canvas
         picture = io.BytesIO()
-        canvas.savefig(picture, format="png")
+        canvas.savefig(picture, format="png", metadata=METADATA)
     files.write_whole(path, picture.getvalue())
 
 

@@ -1,8 +1,6 @@
 """A checkpoint's folder as a record: its manifest, whether it is whole, and which ones to keep."""
 
 import errno
-import hashlib
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,11 +10,9 @@ from gpt import files
 from gpt.console import say
 from gpt.errors import first_line
 from gpt.records.report import Experiment
-from gpt.records.run_folder import RunFolder, read_record
+from gpt.records.run_folder import LINKS, MANIFEST_FILE, WEIGHTS_FILE, RunFolder, read_record
 
 FORMAT_VERSION = 2
-MANIFEST_FILE = "checkpoint.json"
-WEIGHTS_FILE = "model.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
 METRICS_FILE = "metrics.jsonl"
 FILES = (WEIGHTS_FILE, OPTIMIZER_FILE, METRICS_FILE)
@@ -32,7 +28,7 @@ class Manifest(Experiment):
 
 def seal(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, with the checksums of the files beside it."""
-    sealed = manifest.model_copy(update={"sha256": {n: _checksum(folder / n) for n in FILES}})
+    sealed = manifest.model_copy(update={"sha256": {n: files.checksum(folder / n) for n in FILES}})
     (folder / MANIFEST_FILE).write_text(sealed.model_dump_json(indent=2) + "\n", "utf-8")
 
 
@@ -44,7 +40,9 @@ def damage(folder: Path, names: tuple[str, ...] = FILES) -> str | None:
     """What is wrong with a checkpoint, if anything."""
     try:
         manifest = read_manifest(folder)
-        wrong = [name for name in names if _checksum(folder / name) != manifest.sha256.get(name)]
+        wrong = [
+            name for name in names if files.checksum(folder / name) != manifest.sha256.get(name)
+        ]
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except ValueError as error:
@@ -54,31 +52,55 @@ def damage(folder: Path, names: tuple[str, ...] = FILES) -> str | None:
 
 def newest_whole(run: RunFolder) -> Manifest | None:
     """The checkpoint to resume from. Damaged ones that are newer are set aside, not deleted."""
-    for leftover in run.checkpoints_folder.glob(".step-*"):
+    for leftover in run.checkpoints_folder.glob(f".*{files.SCRATCH}*"):
         files.remove(leftover)
-    for folder in run.checkpoints():
-        problem = damage(folder)
-        if problem is None and run.checkpoint((manifest := read_manifest(folder)).step) == folder:
-            return manifest
-        names = (folder.with_name(f"damaged-{n}-{folder.name}") for n in itertools.count(1))
-        aside = folder.rename(next(name for name in names if not name.exists()))
-        say(
-            f"{folder} is damaged: {problem or 'it holds another step'}. Set aside as {aside.name}."
-        )
-    return None
+    for copy in run.copied_links():
+        _adopt(run, copy)
+    return next((read_manifest(f) for f in run.checkpoints() if _is_whole(run, f)), None)
+
+
+def _is_whole(run: RunFolder, folder: Path) -> bool:
+    """One that is not is set aside."""
+    problem = damage(folder)
+    if not problem and folder.name not in (*LINKS, run.checkpoint(read_manifest(folder).step).name):
+        problem = "it holds another step"
+    if problem:
+        aside = files.set_aside(folder, "damaged")
+        say(f"{folder} is damaged: {problem}. Set aside as {aside.name}.")
+    return not problem
+
+
+def _adopt(run: RunFolder, copy: Path) -> None:
+    """Give a checkpoint that was copied through a link its own name, unless it is there already."""
+    if not _is_whole(run, copy):
+        return
+    manifest = read_manifest(copy)
+    original = run.checkpoint(manifest.step)
+    if not original.exists() or not _is_whole(run, original):
+        copy.rename(original)
+    elif read_manifest(original).sha256 == manifest.sha256 and _holds_only_ours(copy):
+        files.remove(copy.rename(files.scratch(copy, "deleted")))
+    else:
+        files.set_aside(copy, "copy")
+
+
+def _holds_only_ours(folder: Path) -> bool:
+    return {path.name for path in folder.iterdir()} <= {*FILES, MANIFEST_FILE}
 
 
 def newest_manifest(run: RunFolder) -> Manifest | None:
     """A look that checks and changes nothing."""
-    return next((manifest for _, manifest in _manifests(run)), None)
+    return next((manifest for _, manifest in manifests(run)), None)
 
 
 def update_links(run: RunFolder) -> None:
     for name, target in (("latest", next(iter(run.checkpoints()), None)), ("best", best(run))):
-        link, fresh = run.checkpoints_folder / name, run.checkpoints_folder / f".{name}"
-        if not (target and link.is_symlink()):  # a copy that followed the link left a folder
-            files.remove(link)
-        if target:
+        fresh = files.scratch(link := run.checkpoints_folder / name, "link")
+        if link.exists() and not link.is_symlink():  # put there while the run was going
+            continue
+        if not target:
+            link.unlink(missing_ok=True)
+        else:
             files.remove(fresh)
             try:
                 fresh.symlink_to(target.name)
@@ -89,38 +111,38 @@ def update_links(run: RunFolder) -> None:
 
 
 def best(run: RunFolder) -> Path | None:
-    scored = [(m.val_loss, folder) for folder, m in _manifests(run) if m.val_loss is not None]
+    scored = [(m.val_loss, folder) for folder, m in manifests(run) if m.val_loss is not None]
     return min(scored)[1] if scored else None
 
 
 def prune(run: RunFolder, keep: int, keep_best: bool, good_until: int) -> None:
-    """Later checkpoints may yet turn out to have diverged, so the last good one stays too."""
-    good = next((folder for folder, m in _manifests(run) if m.step <= good_until), None)
-    spared = {good, best(run) if keep_best else None}
-    _delete(run, [folder for folder in run.checkpoints()[keep:] if folder not in spared])
+    """Later checkpoints may yet turn out to have diverged, so the last good one stays too.
 
-
-def discard_from(run: RunFolder, step: int) -> None:
-    """Delete what was saved once a run had begun to diverge, so that `latest` is a good one."""
-    _delete(run, [folder for folder, manifest in _manifests(run) if manifest.step >= step])
-
-
-def _delete(run: RunFolder, folders: list[Path]) -> None:
+    So does one to which the user has added a file, or that is a link to somewhere else.
+    """
+    spared = {*run.checkpoints(before=good_until + 1)[:1], best(run) if keep_best else None}
+    old = [f for f in run.checkpoints()[keep:] if f not in spared and f.name not in LINKS]
     # Hidden first, so that a kill cannot leave half a checkpoint under its own name.
-    hidden = [folder.rename(folder.with_name(f".{folder.name}.deleted")) for folder in folders]
+    hidden = [
+        folder.rename(files.scratch(folder, "deleted"))
+        for folder in old
+        if _holds_only_ours(folder) and not folder.is_symlink()
+    ]
     update_links(run)
     for folder in hidden:
         files.remove(folder)
 
 
-def _manifests(run: RunFolder) -> Iterator[tuple[Path, Manifest]]:
+def set_aside_from(run: RunFolder, step: int) -> None:
+    """Keep a resume from what was saved once a fault had begun to spoil the run."""
+    for folder in set(run.checkpoints()) - set(run.checkpoints(before=step)):
+        files.set_aside(folder, "spoilt")
+    update_links(run)
+
+
+def manifests(run: RunFolder) -> Iterator[tuple[Path, Manifest]]:
     for folder in run.checkpoints():
         try:
             yield folder, read_manifest(folder)
         except (ValueError, FileNotFoundError):
             continue  # reported if it is ever needed
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

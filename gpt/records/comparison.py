@@ -13,26 +13,31 @@ from gpt.errors import UserError
 from gpt.records import markdown
 from gpt.records.charts import chart, colour
 from gpt.records.metrics import StepMetrics
+from gpt.records.pictures import foreign_pictures
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 
 SIGNATURE = "<!-- Written by gptlab, and replaced when the same command runs again. -->"
 CURVE_POINTS = 60
+CURVE_FILES = {"tokens": "loss-by-tokens.png", "seconds": "loss-by-time.png"}
 
 Curves = dict[str, list[list[StepMetrics]]]
 """For each label, the histories of its runs."""
 
 
-def check_replaceable(out: Path) -> None:
+def check_replaceable(out: Path, *more_pictures: str) -> None:
+    """Refuse a folder in which the page or a picture would cover somebody's own."""
     page = out / "report.md"
-    if page.exists() and SIGNATURE.encode() not in page.read_bytes():
-        raise UserError(f"{page} would be overwritten. Choose another --out.")
+    text = markdown.read_if_ours(page, SIGNATURE)
+    foreign = [page] if os.path.lexists(page) and not text else []
+    foreign += foreign_pictures(out, [*CURVE_FILES.values(), *more_pictures], text or "")
+    files.refuse_foreign(foreign, "choose another --out")
 
 
 def compare_runs(paths: list[Path], out: Path) -> tuple[list[list[str]], str]:
     """Write report.md and its pictures. Returns the table and a remark on it."""
     check_replaceable(out)
-    if (out / "study.json").exists():
+    if "arms" in files.peek_json(out / "study.json"):
         raise UserError(f"{out} holds a study's report. Choose another --out.")
     resolved = list(dict.fromkeys(path.resolve() for path in paths))
     common = os.path.commonpath([path.parent for path in resolved])
@@ -53,12 +58,15 @@ def compare_runs(paths: list[Path], out: Path) -> tuple[list[list[str]], str]:
         *(f"![{title}]({file})" for file, title in pictures.items()),
         SIGNATURE,
     )
-    files.write_whole(out / "report.md", page)
+    files.write_whole(out / "report.md", markdown.sealed(page))
     return table, remark
 
 
 def _table(reports: dict[str, RunReport]) -> tuple[list[list[str]], str]:
-    tests = list(dict.fromkeys(r.test for r in reports.values() if r.test_loss is not None))
+    tests: list[RunReport] = []  # the first run on each
+    for report in reports.values():
+        if report.test_loss is not None and not any(map(report.has_test_of, tests)):
+            tests.append(report)
     names = list(reports)
     if len(tests) > 1:
         remark = "Not ranked: only runs with the same test number had the same tokens and context."
@@ -70,16 +78,17 @@ def _table(reports: dict[str, RunReport]) -> tuple[list[list[str]], str]:
         report, facts = reports[name], reports[name].summary()
         loss = "" if report.test_loss is None else f"{report.test_loss:.6f}"
         if loss and len(tests) > 1:
-            loss += f" (test {tests.index(report.test) + 1})"
+            loss += f" (test {[*map(report.has_test_of, tests)].index(True) + 1})"
         speed = [duration(report.train_seconds), facts.get("Tokens/s", "")]
-        rows.append([name, facts["Status"], facts["Tokens"], *speed, loss, facts["Hardware"]])
+        status = facts["Status"] + (", worse than guessing" if "Warning" in facts else "")
+        rows.append([name, status, facts["Tokens"], *speed, loss, facts["Hardware"]])
     return rows, remark
 
 
 def draw_curves(out: Path, curves: Curves) -> dict[str, str]:
     """Training loss by tokens and by time. A band runs from the lowest seed to the highest."""
     pictures = {}
-    for key, file in (("tokens", "loss-by-tokens.png"), ("seconds", "loss-by-time.png")):
+    for key, file in CURVE_FILES.items():
         pictures[file] = title = f"Training loss by {key}"
         with chart(out / file, title, key, "nats per token") as axes:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

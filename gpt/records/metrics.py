@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
+from gpt import files
 from gpt.errors import UserError
 
 
@@ -48,6 +49,12 @@ def to_lines(history: Iterable[StepMetrics]) -> str:
 def from_lines(text: str) -> list[StepMetrics]:
     """Whatever follows the last line end is a write in progress, and is left out."""
     return [StepMetrics.model_validate_json(line) for line in text.split("\n")[:-1] if line.strip()]
+
+
+def are_metrics(path: Path) -> bool:
+    """Whether gptlab wrote the file: it starts as ours do, as far as it goes."""
+    start, ours = files.head(path, 40), b'{"step":1,"tokens":'
+    return path.is_file() and (ours.startswith(start) or start.startswith(ours))
 
 
 def read_metrics(path: Path) -> list[StepMetrics]:

@@ -1,5 +1,6 @@
 """report.json and report.md: how a run went."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel
@@ -10,6 +11,10 @@ from gpt.records import markdown
 
 FORMAT_VERSION = 2
 
+# What stands in published records for a path on the user's machine.
+LOCAL_DATASET, LOCAL_MODEL = "a-local-dataset", "a-local-model"
+LAST_LINE = "The settings are in [config.yaml](config.yaml)."
+
 Status = Literal["completed", "stopped", "diverged"]
 
 
@@ -18,6 +23,32 @@ class Experiment(BaseModel):
 
     config: Config
     fingerprints: dict[str, str]
+    """Of a sample of each token file."""
+    checksums: dict[str, str] = {}
+    """Of all its tokens. Format 1 has none."""
+    hub_dataset: str | None = None
+    """The public Hub dataset that the tokens were downloaded from."""
+
+    def has_tokens(self, name: str, fingerprint: str | None, checksum: str | None) -> bool:
+        """Whether its `train` or its `validation` file is that one, as far as can be told."""
+        own = self.checksums.get(name)
+        is_edited = own and checksum and own != checksum
+        return self.fingerprints.get(name) == fingerprint and not is_edited
+
+    def shares_tokens(self, name: str, other: "Experiment") -> bool:
+        return self.has_tokens(name, other.fingerprints.get(name), other.checksums.get(name))
+
+    def changes_from(self, earlier: "Experiment") -> list[str]:
+        """What makes this another experiment."""
+        return [
+            f"{key} was {before} and is now {after}"
+            for key, (before, after) in earlier.config.differences(self.config).items()
+            if not (before == LOCAL_MODEL and after)
+        ] + [
+            f"the fingerprint of {name}.safetensors has changed"
+            for name in self.fingerprints
+            if not self.shares_tokens(name, earlier)
+        ]
 
 
 class RunReport(Experiment):
@@ -49,16 +80,29 @@ class RunReport(Experiment):
     """How many runs of a study shared the machine."""
     versions: dict[str, str]
 
-    @property
-    def test(self) -> object:
-        """Equal for runs whose test losses can be compared."""
-        data, length = self.config.data, self.config.model.context_length
-        return (
-            self.fingerprints["validation"],
-            data.test and data.test.start,
-            self.test_tokens,
-            length,
+    def has_test_of(self, other: "RunReport") -> bool:
+        """Whether the two test losses can be compared."""
+        ours, theirs = (
+            (r.config.data.test and r.config.data.test.start, r.config.model.context_length)
+            for r in (self, other)
         )
+        is_alike = ours == theirs and self.test_tokens == other.test_tokens
+        return is_alike and self.shares_tokens("validation", other)
+
+    def settles(self, config: Config) -> bool:
+        """Whether a run with this config has nothing left to do."""
+        patience = config.train.divergence_patience, self.config.train.divergence_patience
+        if self.status == "diverged":
+            return patience[0] <= patience[1]
+        return self.status == "completed"
+
+    @property
+    def guessing(self) -> float:
+        return math.log(self.config.model.vocab_size)
+
+    @property
+    def is_worse_than_guessing(self) -> bool:
+        return self.test_loss is not None and self.test_loss > self.guessing
 
     @property
     def conditions(self) -> object:
@@ -74,6 +118,8 @@ class RunReport(Experiment):
             "Status": self.status + where,
             "Test loss": self.test_loss is not None
             and f"{self.test_loss:.6f} over {self.test_tokens:,} tokens",
+            "Warning": self.is_worse_than_guessing
+            and f"the test loss is worse than guessing, which scores {self.guessing:.3f}",
             "Validation loss": self.val_loss is not None and f"{self.val_loss:.6f}",
             "Steps": f"{self.steps:,} of {self.planned_steps:,}",
             "Skipped steps": self.skipped_steps and f"{self.skipped_steps:,} (gradient not finite)",
@@ -93,5 +139,5 @@ class RunReport(Experiment):
             f"# {markdown.text(self.name)}",
             markdown.table(["Result", "Value"], [*self.summary().items(), ("Versions", versions)]),
             *(f"![{title}]({file})" for file, title in charts.items()),
-            "The settings are in [config.yaml](config.yaml).",
+            LAST_LINE,
         )

@@ -1,6 +1,6 @@
 """The layout of a run folder, and reading and writing its records."""
 
-import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,26 +11,45 @@ from pydantic import BaseModel
 
 from gpt import files
 from gpt.config import Config
+from gpt.config.loading import read_stored
+from gpt.console import say
 from gpt.errors import UserError, check_format
+from gpt.records import markdown
 from gpt.records import report as reports
-from gpt.records.metrics import StepMetrics, read_metrics, to_lines
-from gpt.records.report import RunReport
+from gpt.records.metrics import StepMetrics, are_metrics, read_metrics, to_lines
+from gpt.records.pictures import RUN_PICTURES, foreign_pictures
+from gpt.records.report import LAST_LINE, RunReport
 
 CONFIG_HEADER = "# Every setting of this run, resolved by gptlab.\n"
+
+MANIFEST_FILE, WEIGHTS_FILE = "checkpoint.json", "model.safetensors"
+LINKS = ("latest", "best")
+STEP_NAME = re.compile(r"step-(\d+)")
+LOCK_TEXT = re.compile(rb"(process \d+ on .*\n?)?")
 
 Record = TypeVar("Record", bound=BaseModel)
 
 
 def read_record(path: Path, kind: type[Record], supported_format: int) -> Record:
-    """Raises ValueError for a damaged record, and UserError for one from a later release."""
-    values = json.loads(path.read_bytes())
-    if isinstance(values, dict) and isinstance(values.get("format"), int):
+    """Raises ValueError for a damaged record, and UserError for one from another version."""
+    values = files.parse_json(path.read_bytes())
+    if isinstance(values.get("format"), int):
         check_format(path, values["format"], supported_format)
+    if isinstance(values.get("config"), dict):
+        read_stored(Config, values["config"], path)
     return kind.model_validate(values)
 
 
 def config_text(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(), sort_keys=False)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether gptlab wrote it. Either of its two records will do, as the other may be damaged."""
+    has_manifest = {"run_id", "fingerprints"} <= files.peek_json(folder / MANIFEST_FILE).keys()
+    # Weights alone, which users copy and keep, are not a checkpoint.
+    has_weights = b'{"gptlab":' in files.head(folder / WEIGHTS_FILE, 64)
+    return has_manifest or (has_weights and (folder / "optimizer.safetensors").exists())
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,10 @@ class RunFolder:
         return self.path / "report.json"
 
     @property
+    def page_file(self) -> Path:
+        return self.path / "report.md"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 
@@ -60,11 +83,19 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints_folder / f"step-{step:08}"
 
-    def checkpoints(self) -> list[Path]:
+    def checkpoints(self, before: int | None = None) -> list[Path]:
         """Newest first. The links are never relied on, as a copy may have dropped them."""
-        paths = self.checkpoints_folder.glob("step-*")
-        found = (path for path in paths if re.fullmatch(r"step-\d+", path.name))
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
+        names = ((STEP_NAME.fullmatch(p.name), p) for p in self.checkpoints_folder.glob("step-*"))
+        steps = {int(name[1]): path for name, path in names if name and is_checkpoint(path)}
+        for copy in self.copied_links():
+            if isinstance(step := files.peek_json(copy / MANIFEST_FILE).get("step"), int):
+                steps.setdefault(step, copy)
+        return [steps[n] for n in sorted(steps, reverse=True) if before is None or n < before]
+
+    def copied_links(self) -> list[Path]:
+        """Checkpoints that stand where the links were, left by a copy that followed them."""
+        paths = (self.checkpoints_folder / name for name in LINKS)
+        return [path for path in paths if not path.is_symlink() and is_checkpoint(path)]
 
     def report(self) -> RunReport | None:
         if not self.report_file.exists():
@@ -78,24 +109,56 @@ class RunFolder:
             ) from error
 
     def metrics(self) -> list[StepMetrics]:
-        return read_metrics(self.metrics_file)
+        """The newest checkpoint's copy serves where the run's own has been lost or cut short."""
+        paths = [folder / self.metrics_file.name for folder in (self.path, *self.checkpoints()[:1])]
+        return max((read_metrics(path) for path in paths if path.exists()), key=len, default=[])
 
-    def check_is_ours(self) -> None:
-        """Refuse a folder in which we would write over somebody's own files."""
+    def check_is_ours(self, remedy: str = "choose another --run-dir") -> None:
+        """Refuse a folder in which we would write over, rename or delete somebody's own files."""
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Give --run-dir a folder.")
-        config = self.config_file.read_bytes() if self.config_file.is_file() else b""
-        if config.startswith(CONFIG_HEADER.strip().encode()) or self.checkpoints():
-            return
-        names = ("config.yaml", "metrics.jsonl", "report.*", "*.png", "checkpoints/*")
-        if theirs := next((path for name in names for path in self.path.glob(name)), None):
-            raise UserError(f"{theirs} is not from a gptlab run. Choose another --run-dir.")
+        page = markdown.read_if_ours(self.page_file, LAST_LINE)
+        # A run's config is also what users copy to start another, so it proves nothing alone.
+        has_records = self.metrics_file.exists() or self.report_file.exists() or self.checkpoints()
+        has_header = files.head(self.config_file).startswith(CONFIG_HEADER.strip().encode())
+        is_ours: dict[Path, object] = {
+            self.config_file: has_header and has_records,
+            self.metrics_file: are_metrics(self.metrics_file),
+            self.report_file: "planned_steps" in files.peek_json(self.report_file),
+            self.page_file: page,
+            self.lock_file: LOCK_TEXT.fullmatch(files.head(self.lock_file)),
+            self.checkpoints_folder: self.checkpoints_folder.is_dir(),
+        }
+        for path in self.checkpoints_folder.glob("*"):
+            if path.name in LINKS and path.is_symlink():
+                is_ours[path] = re.fullmatch(r"step-\d{8,}", path.readlink().name)
+            elif path.name in LINKS or STEP_NAME.fullmatch(path.name):
+                is_ours[path] = is_checkpoint(path)
+        foreign = [path for path, ours in is_ours.items() if not ours and os.path.lexists(path)]
+        foreign += foreign_pictures(self.path, RUN_PICTURES, page or "")
+        files.refuse_foreign(foreign, remedy)
 
     def begin(self, config: Config, history: list[StepMetrics]) -> None:
         """Set the records back to where training starts or continues."""
-        files.write_whole(self.config_file, CONFIG_HEADER + config_text(config))
+        report = files.peek_json(self.report_file)
+        logged = self.metrics_file.read_bytes().count(b"\n") if self.metrics_file.exists() else 0
+        reached = max(logged, report.get("steps", 0))
+        if reached > len(history):
+            message = (
+                f"{self.path} had reached step {reached:,}, but has no whole checkpoint "
+                f"{f'past step {len(history):,}' if history else 'left'}. Steps "
+                f"{len(history) + 1:,} to {reached:,} are done again."
+            )
+            # After a crash that is usual, and the same steps soon log the same again.
+            if report or not history:
+                records = (self.config_file, self.metrics_file, self.report_file)
+                kept = [files.set_aside(path, "earlier").name for path in records if path.exists()]
+                message += f" The old records are kept as {', '.join(kept)}."
+            say(message)
         files.write_whole(self.metrics_file, to_lines(history))
-        for stale in (self.report_file, self.path / "report.md"):
+        files.write_whole(self.config_file, CONFIG_HEADER + config_text(config))
+        # The page goes last of what it shows, because it vouches for pictures of format 1.
+        for stale in (self.report_file, *(self.path / n for n in RUN_PICTURES), self.page_file):
             stale.unlink(missing_ok=True)
 
     def log(self, steps: list[StepMetrics]) -> None:
@@ -106,7 +169,8 @@ class RunFolder:
         """report.json comes last, so a run that has one has everything."""
         from gpt.records.charts import draw_run
 
+        self.check_is_ours()  # again, as hours may have passed
         files.sync(self.metrics_file)
         charts = draw_run(self.path, history, report.diverged_at) if history else {}
-        files.write_whole(self.path / "report.md", report.to_markdown(charts))
+        files.write_whole(self.page_file, markdown.sealed(report.to_markdown(charts)))
         files.write_whole(self.report_file, report.model_dump_json(indent=2) + "\n")

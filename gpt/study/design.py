@@ -81,6 +81,10 @@ class Trial:
         return RunFolder(self.out.joinpath("runs", *parts, f"seed-{self.seed}"))
 
     @property
+    def config_file(self) -> Path:
+        return self.folder.path.with_suffix(".yaml")
+
+    @property
     def log_file(self) -> Path:
         return self.folder.path.with_suffix(".log")
 

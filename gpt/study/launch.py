@@ -45,7 +45,7 @@ def share_out(parallel: int, ranks: int, on_gpus: bool) -> list[dict[str, str]]:
 
 def is_finished(trial: Trial) -> bool:
     report = trial.folder.report()
-    return report is not None and report.status != "stopped"
+    return report is not None and report.settles(trial.config)
 
 
 @dataclass
@@ -82,7 +82,7 @@ class Launcher:
     def _start(self, trial: Trial, place: dict[str, str]) -> "subprocess.Popen[bytes]":
         folder = trial.folder.path.absolute()
         folder.parent.mkdir(parents=True, exist_ok=True)
-        files.write_whole(config := folder.with_suffix(".yaml"), config_text(trial.config))
+        files.write_whole(config := trial.config_file.absolute(), config_text(trial.config))
         torchrun = [*TORCHRUN, f"--nproc_per_node={self.ranks}"]
         train = ["-m", "gpt", "train", str(config), str(self.datasets.absolute())]
         command = [sys.executable, *torchrun * (self.ranks > 1), *train, f"--run-dir={folder}"]

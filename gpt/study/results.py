@@ -130,6 +130,8 @@ def _describe(study: Study, chosen: Cell, crashed: set[str]) -> ArmResult:
 
     runs = [_run(trial, crashed) for trial in study.trials(chosen)]
     failures = Counter(run.status for run in runs if run.status != "completed")
+    reports = filter(None, (trial.folder.report() for trial in study.trials(chosen)))
+    failures.update("ended worse than guessing" for r in reports if r.is_worse_than_guessing)
     return ArmResult(
         runs=runs,
         mean=_mean_of_all(runs, "test_loss"),
@@ -145,7 +147,7 @@ def _compare(arm: ArmResult, pairs: list[tuple[RunReport, RunReport]]) -> Estima
     alike = [(a, b) for a, b in pairs if a.conditions and a.conditions == b.conditions]
     arm.time = _ratio([a.train_seconds / b.train_seconds for a, b in alike])
     arm.speed = _ratio([a.tokens / a.train_seconds * b.train_seconds / b.tokens for a, b in alike])
-    if any(a.test != b.test for a, b in pairs):
+    if any(not a.has_test_of(b) for a, b in pairs):
         arm.notes.append("not compared, as its test slice or context is not the baseline's")
         return None
 

@@ -10,6 +10,8 @@ from gpt.records.run_folder import RunFolder
 from gpt.study.results import ArmResult, Ratio, StudyResult
 from gpt.study.statistics import MAX_SEEDS
 
+DIFFERENCES_FILE = "differences.png"
+
 Table = list[list[str]]
 
 
@@ -71,7 +73,7 @@ def write_up(result: StudyResult, out: Path) -> None:
         "## Runs\n\n" + markdown.table(["Arm", "Seed", "Test loss", "Folder"], runs),
         SIGNATURE,
     )
-    files.write_whole(out / "report.md", page)
+    files.write_whole(out / "report.md", markdown.sealed(page))
     files.write_whole(out / "study.json", result.model_dump_json(indent=2) + "\n")
 
 
@@ -80,7 +82,7 @@ def _draw_differences(out: Path, result: StudyResult) -> dict[str, str]:
     names = [name for name in result.arms if name != result.baseline]
     if not names:
         return {}
-    with figure(out / "differences.png", height=1.5 + 0.4 * len(names)) as canvas:
+    with figure(out / DIFFERENCES_FILE, height=1.5 + 0.4 * len(names)) as canvas:
         axes = canvas.add_subplot(
             title="Each seed, and the mean with its 95% interval",
             xlabel=f"test loss minus that of {result.baseline} (shaded: ±{result.margin})",
@@ -102,7 +104,7 @@ def _draw_differences(out: Path, result: StudyResult) -> dict[str, str]:
         verdicts = axes.secondary_yaxis("right")
         verdicts.set_yticks(range(len(names)), [result.arms[n].verdict or "" for n in names])
         verdicts.tick_params(length=0)
-    return {"differences.png": "Differences in test loss"}
+    return {DIFFERENCES_FILE: "Differences in test loss"}
 
 
 def _verdict(arm: ArmResult) -> str:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from gpt import console
 from gpt.config import Slice
+from gpt.data.checksums import full_checksum
 from gpt.data.dataset import check_slice, default_test, open_tokens
 from gpt.data.prepare import VALIDATION_FILE
 from gpt.data.token_file import TokenFile
@@ -52,7 +53,7 @@ def evaluate(
     path = folder if folder.is_file() else folder / VALIDATION_FILE
     file = open_tokens(path, loaded.tokenizer, config.vocab_size)
     length = like.config.model.context_length if like else config.context_length
-    if like and like.fingerprints["validation"] != file.fingerprint():
+    if like and not _was_tested_on(like, file):
         raise UserError(f"--like names a run that was not tested on {path}. Name its dataset.")
     if length > config.context_length:
         raise UserError(f"--like names a run with a context of {length:,}, above this model's.")
@@ -83,12 +84,16 @@ def evaluate(
     )
 
 
+def _was_tested_on(run: Experiment, file: TokenFile) -> bool:
+    return run.has_tokens("validation", file.fingerprint(), full_checksum(file))
+
+
 def _choose_slice(
     file: TokenFile, run: Experiment | None, start: int | None, tokens: int | None
 ) -> Slice:
     if start is not None:
         return Slice(start=start, tokens=tokens or max(1, len(file) - start - 1))
-    is_its_data = run and run.fingerprints["validation"] == file.fingerprint()
+    is_its_data = run and _was_tested_on(run, file)
     test = (run.config.data.test if run and is_its_data else None) or default_test(file)
     return Slice(start=test.start, tokens=tokens or test.tokens)
 

@@ -8,8 +8,7 @@ import os
 import socket
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 from gpt import files
 from gpt.config import Config
@@ -41,7 +40,7 @@ class Keeper:
         self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], good_until: int
     ) -> None: ...
 
-    def discard_from(self, step: int) -> None: ...
+    def set_aside_from(self, step: int) -> None: ...
 
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None: ...
 
@@ -101,14 +100,12 @@ class FolderKeeper(Keeper):
         if trainer.device.target.type == "cpu":  # where nothing was copied
             self.saving.result()
 
-    def discard_from(self, step: int) -> None:
+    def set_aside_from(self, step: int) -> None:
         self.saving.result()
-        checkpoint.discard_from(self.folder, step)
+        checkpoint.set_aside_from(self.folder, step)
 
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None:
         self.saving.result()
-        if report.diverged_at:
-            self.discard_from(report.diverged_at)
         self.folder.finish(report, history)
 
 
@@ -118,7 +115,7 @@ def keep_folder(folder: RunFolder, world: World) -> Iterator[Keeper]:
     keeper = Keeper()
 
     def claim() -> Keeper:
-        holder = _holder(folder.lock_file)
+        holder = files.head(folder.lock_file).decode(errors="replace")
         if world.launch in holder:
             return Keeper()
         folder.check_is_ours()
@@ -129,8 +126,8 @@ def keep_folder(folder: RunFolder, world: World) -> Iterator[Keeper]:
         lock = stack.enter_context(files.lock(folder.lock_file, if_taken=busy))
         with files.writing(folder.lock_file):
             lock.truncate(0)
-            lock.write(f"process {os.getpid()} on {socket.gethostname()}, launch {world.launch}\n")
-            lock.flush()
+            name = f"process {os.getpid()} on {socket.gethostname()}, launch {world.launch}\n"
+            lock.write(name.encode())
             os.fsync(lock.fileno())
         stack.callback(lock.truncate, 0)  # so that a shared run folder names no host
         return FolderKeeper(folder, stack.enter_context(ThreadPoolExecutor(1)))
@@ -142,9 +139,3 @@ def keep_folder(folder: RunFolder, world: World) -> Iterator[Keeper]:
             elif local_rank == 0:
                 world.agree(lambda: None)
         yield keeper
-
-
-def _holder(lock_file: Path) -> str:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return lock_file.read_text()
-    return ""

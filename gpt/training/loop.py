@@ -4,7 +4,6 @@ The host queues a short burst of steps without looking at their results. Only th
 exchange their losses and any request to stop, so an ordinary step never waits for the device.
 """
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -22,6 +21,7 @@ from gpt.data.token_file import TokenFile
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.records.checkpoint import Manifest
 from gpt.records.metrics import StepMetrics
+from gpt.records.report import Experiment
 from gpt.training.compile_check import CompilerFault, check_skipped_step
 from gpt.training.divergence import DivergenceWatch
 from gpt.training.keeper import Keeper
@@ -40,7 +40,7 @@ class Run:
     """A run in progress. Every rank holds the same history, and so takes the same decisions."""
 
     id: str
-    config: Config
+    experiment: Experiment
     plan: Plan
     data: TokenData
     trainer: Trainer
@@ -49,6 +49,10 @@ class Run:
     watch: DivergenceWatch
     stop_requested: Callable[[], bool]
     history: list[StepMetrics]
+
+    @property
+    def config(self) -> Config:
+        return self.experiment.config
 
     @property
     def step(self) -> int:
@@ -76,7 +80,7 @@ def run_steps(run: Run, last_step: int) -> bool:
         while run.step < last_step and not interrupted and not run.watch.diverged_at:
             count = min(burst, *(n - run.step % n for n in (last_step, interval, probe_interval)))
             # Divergence then falls on a burst's last step, which can still be repeated.
-            count = min(count, run.watch.patience - len(run.watch.bad_steps))
+            count = min(count, max(1, run.watch.patience - len(run.watch.bad_steps)))
             recent, interrupted = train_burst(run, batches, count, clock_start)
             last = recent[-1]
             if last.skipped and run.trainer.device.compiled:
@@ -84,15 +88,17 @@ def run_steps(run: Run, last_step: int) -> bool:
             if last.step % probe_interval == 0:
                 last.probes = probe(run.trainer.model, probe_batch(run), run.trainer.device)
             due = last.step % interval == 0 or last.step == last_step
-            if due and not interrupted and not run.watch.diverged_at:
-                result = held_out_loss(run, run.data.validation, "validation")
-                last.val_loss, interrupted = (result.loss, False) if result else (None, True)
-            if last.step == run.plan.steps:
-                run.watch.conclude(last)
+            if run.watch.diverged_at:
+                wants_validation = run.watch.may_be_the_text
+            else:
+                wants_validation = due and not interrupted
+            if wants_validation:
+                interrupted |= not validate(run)
 
             run.keeper.log(recent)
-            if due or interrupted:
-                save_checkpoint(run, is_leaving=interrupted or last.step == last_step)
+            is_leaving = interrupted or last.step == last_step or bool(run.watch.diverged_at)
+            if due or is_leaving:
+                save_checkpoint(run, is_leaving=is_leaving)
             run.tracker.log(recent)
             steps_per_second = last.tokens_per_second / run.plan.tokens_per_step
             longest = 1 if run.watch.bad_steps else MAX_BURST_STEPS
@@ -136,8 +142,18 @@ def suspect_the_compiler(run: Run) -> None:
     try:
         check_skipped_step(trainer, run.step, batch)
     except CompilerFault:
-        trainer.world.agree(lambda: run.keeper.discard_from(run.watch.bad_steps[0]))
+        trainer.world.agree(lambda: run.keeper.set_aside_from(run.watch.bad_since or run.step))
         raise
+
+
+def validate(run: Run) -> bool:
+    """Returns whether it got to the end. If not, a verdict that it might have lifted waits too."""
+    if result := held_out_loss(run, run.data.validation, "validation"):
+        run.history[-1].val_loss = result.loss
+        run.watch.observe_validation(result.loss)
+    else:
+        run.watch.diverged_at = None
+    return result is not None
 
 
 def held_out_loss(run: Run, part: Slice, what: str) -> HeldOutLoss | None:
@@ -162,18 +178,19 @@ def probe_batch(run: Run) -> Tensor:
 
 
 def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
-    """A state that may be diverging is saved only on the way out."""
-    is_good = run.watch.is_healthy and (run.val_loss is None or math.isfinite(run.val_loss))
-    if (is_good or is_leaving) and not run.watch.diverged_at:
+    """A state that may be diverging is saved only on the way out, and only if it is finite."""
+    is_good = run.watch.is_healthy and not run.watch.is_hopeless(run.val_loss or 0)
+    if has_finite_weights(run.trainer) if is_leaving else is_good:
         manifest = Manifest(
-            config=run.config,
-            fingerprints=run.data.fingerprints,
-            run_id=run.id,
-            step=run.step,
-            val_loss=run.val_loss,
+            **dict(run.experiment), run_id=run.id, step=run.step, val_loss=run.val_loss
         )
-        first_doubt = min(run.watch.bad_steps, default=run.step + 1 if is_good else run.step)
-        run.keeper.save(run.trainer, manifest, run.history, first_doubt - 1)
+        bad_since = run.watch.bad_since or (run.step + 1 if is_good else run.step)
+        run.keeper.save(run.trainer, manifest, run.history, bad_since - 1)
+
+
+def has_finite_weights(trainer: Trainer) -> bool:
+    faults = sum((~tensor.isfinite()).any() for tensor in trainer.model.parameters())
+    return not any(trainer.world.gather(bool(faults)))
 
 
 def prefetch(file: TokenFile, config: Config, rows: range, steps: range) -> Generator[Tensor]:

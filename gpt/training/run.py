@@ -1,6 +1,5 @@
 """A whole run: check what can be checked, resume if there is a checkpoint, train, and report."""
 
-import math
 import os
 import platform
 from dataclasses import replace
@@ -11,12 +10,13 @@ import torch
 import gpt
 from gpt.config import Config
 from gpt.data.batches import batch_at
-from gpt.data.dataset import TokenData, open_dataset
+from gpt.data.dataset import TokenData, check_held_out, find_dataset, open_dataset
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
 from gpt.model.build import flops_per_token
 from gpt.model.transformer import GPT
-from gpt.records.report import Experiment, RunReport, Status
+from gpt.records.checkpoint import newest_manifest
+from gpt.records.report import LOCAL_DATASET, Experiment, RunReport, Status
 from gpt.records.run_folder import RunFolder
 from gpt.training.compile_check import CompilerFault, check_gradients
 from gpt.training.divergence import DivergenceWatch
@@ -35,16 +35,19 @@ from gpt.training.world import World
 def train(
     config: Config, datasets: Path, folder: RunFolder, world: World, stop_after: int | None = None
 ) -> RunReport:
+    config = world.agree(lambda: _with_own_data(config, datasets, folder))
     config = inherit_in_run(config, folder, world)
     plan = Plan.of(config)
     world = world.for_run(plan)
     world.agree(lambda: microbatch_size(config, world.size, world.device))
     data = world.agree(lambda: open_dataset(config, datasets, plan.tokens))
-    _check_machines_agree(data, config, world)
     experiment = resolve(config, plan, data)
+    _check_machines_agree(experiment, world)
     if report := finished_report(folder, experiment, world):
         world.say(f"{folder.path} is finished, so nothing was changed.")
         return report
+    if not any(world.gather(bool(folder.checkpoints()))):
+        check_held_out(data)
 
     config = experiment.config
     last_step = plan.steps if stop_after is None else min(stop_after, plan.steps)
@@ -80,22 +83,20 @@ def _attempt(
     trainer = Trainer(model, config, world)
     history = restore(trainer, point, folder) if point else []
     watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
-    for metrics in history:
-        watch.observe(metrics)
+    watch.replay(history)
     if point:
         world.say(f"Resuming from step {len(history):,}")
     if len(history) < last_step:
         if world.device.compiled:
             world.say("Compiling, and checking the compiled gradients. That takes a minute or two")
-            check_gradients(
-                trainer, torch.from_numpy(batch_at(1, data.train, config, trainer.rows))
-            )
+            batch = batch_at(1, data.train, config, trainer.rows)
+            check_gradients(trainer, torch.from_numpy(batch))
         trainer.warm_up()
 
     run_id = point.manifest.run_id if point else world.launch
     with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
         keeper.begin(config, history)
-        run = Run(run_id, config, plan, data, trainer, keeper, tracker, watch, stop, history)
+        run = Run(run_id, experiment, plan, data, trainer, keeper, tracker, watch, stop, history)
         return _finish(run, last_step, folder.path.resolve().name)
 
 
@@ -104,16 +105,35 @@ def resolve(config: Config, plan: Plan, data: TokenData) -> Experiment:
     config = config.updated(
         train={"tokens": plan.budget}, data={"validation": data.validation, "test": data.test}
     )
-    return Experiment(config=config, fingerprints=data.fingerprints)
+    return Experiment(
+        config=config,
+        fingerprints=data.fingerprints,
+        checksums=data.checksums,
+        hub_dataset=data.hub_dataset,
+    )
 
 
-def _check_machines_agree(data: TokenData, config: Config, world: World) -> None:
-    first, *others = world.gather(Experiment(config=config, fingerprints=data.fingerprints))
+def _with_own_data(config: Config, datasets: Path, folder: RunFolder) -> Config:
+    """An uploaded run does not name its local dataset, so that is found by its tokens."""
+    if config.data.dataset != LOCAL_DATASET or (datasets / LOCAL_DATASET).exists():
+        return config
+    earlier = newest_manifest(folder)
+    if not earlier or not (name := find_dataset(datasets, earlier.fingerprints)):
+        raise UserError(
+            "This config was published without the name of its dataset. Name the same data with "
+            "--set data.dataset=NAME."
+        )
+    return config.updated(data={"dataset": name})
+
+
+def _check_machines_agree(experiment: Experiment, world: World) -> None:
+    first, *others = world.gather(experiment)
     for rank, other in enumerate(others, 1):
         differing = list(first.config.differences(other.config))
-        if other.fingerprints != first.fingerprints:
+        if other.checksums != first.checksums:
             differing.append("the token files")
-        for key in ("checkpoint_interval", "probe_interval"):  # these decide when ranks talk
+        # These decide when ranks talk.
+        for key in ("checkpoint_interval", "probe_interval", "divergence_patience"):
             if getattr(first.config.train, key) != getattr(other.config.train, key):
                 differing.append(f"train.{key}")
         if differing:
@@ -140,8 +160,6 @@ def _finish(run: Run, last_step: int, name: str) -> RunReport:
     """Train what is left, measure the test loss if that was all, and write the report."""
     resumed = run.step > 0
     if run.step >= last_step:  # --stop-after 0, or a run that was cut off after its last step
-        if run.step == run.plan.steps:
-            run.watch.conclude(run.history[-1])
         save_checkpoint(run, is_leaving=True)
     interrupted = run_steps(run, last_step)
 
@@ -150,8 +168,10 @@ def _finish(run: Run, last_step: int, name: str) -> RunReport:
         if val_loss is None and (late := held_out_loss(run, run.data.validation, "validation")):
             val_loss = late.loss  # a signal had cut it short
         test = held_out_loss(run, run.data.test, "test")
-        if test and not math.isfinite(test.loss):
-            run.watch.diverged_at, test = run.step, None
+        if test:
+            run.watch.conclude(run.step, test.loss)
+        if run.watch.diverged_at:
+            test = None
 
     report = _report(run, name, val_loss, test, resumed)
     run.trainer.world.agree(lambda: run.keeper.finish(report, run.history))
@@ -167,8 +187,7 @@ def _report(
     tokens = run.step * run.plan.tokens_per_step
     rate = tokens / run.seconds if run.seconds else None
     return RunReport(
-        config=run.config,
-        fingerprints=run.data.fingerprints,
+        **dict(run.experiment),
         name=name,
         status=status,
         steps=run.step,

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gpt.console import output_may_close
+from gpt.streams import let_output_fail
 
 # A study sets this for its runs: how many of them share the machine.
 SIDE_BY_SIDE = "GPTLAB_SIDE_BY_SIDE"
@@ -26,8 +26,8 @@ def outliving_the_terminal() -> Iterator[None]:
     if not _is_under_torchrun():
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        with output_may_close():
-            yield
+        let_output_fail()
+        yield
     finally:
         signal.signal(signal.SIGHUP, earlier)
 

@@ -3,7 +3,9 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support.processes import gptlab, wait_until
 
@@ -64,3 +66,11 @@ def assert_close_runs(run, other, tolerance=2e-5):
     assert metrics(run, "loss") == pytest.approx(metrics(other, "loss"), abs=tolerance)
     assert metrics(run, "grad_norm") == pytest.approx(metrics(other, "grad_norm"), 10 * tolerance)
     assert report(run)["test_loss"] == pytest.approx(report(other)["test_loss"], abs=tolerance)
+
+
+def write_dataset(name, train, validation):
+    """Bare token files, as another program would write them. Returns the setting for them."""
+    Path("datasets", name).mkdir(parents=True)
+    for part, tokens in (("train", train), ("validation", validation)):
+        save_file({"tokens": np.asarray(tokens, np.uint16)}, f"datasets/{name}/{part}.safetensors")
+    return {"data__dataset": name}

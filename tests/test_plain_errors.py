@@ -1,0 +1,88 @@
+"""A machine in a bad state gets one clear line, and no traceback."""
+
+import os
+import resource
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support.processes import Command, Forked, gptlab, wait_until
+from support.runs import report, train, train_args
+
+
+def fill_the_disk():
+    """Nothing can be written to a file any more, so messages go through a pipe."""
+    reader, writer = os.pipe()
+    if not os.fork():
+        os.close(writer)
+        while text := os.read(reader, 4096):
+            os.write(2, text)
+        Path("said").touch()
+        os._exit(0)
+    sys.stderr = os.fdopen(os.dup2(writer, 2), "w")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        train_args("new"),
+        train_args("run"),
+        ["export", "run", "--out", "out"],
+        ["report", "run"],
+        ["prepare", "tiny.yaml", "--tokenizer=bytes", "--out", "out"],
+    ],
+)
+def test_a_disk_that_is_already_full(command):
+    train("run", "--stop-after", 3).ok()
+    process = Forked(*command, before=fill_the_disk)
+    wait_until(Path("said").exists)
+    process.wait().refused("disk")
+
+
+def in_shell(words, redirection="", **env):
+    line = f'"$@" {redirection}'
+    return Command("sh", "-c", line, "sh", sys.executable, "-m", "gpt", *words, env=env).wait()
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full"])
+@pytest.mark.parametrize("words", [["configs"], ["--help"]])
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_result_that_cannot_be_printed(words, redirection, unbuffered):
+    in_shell(words, redirection, PYTHONUNBUFFERED=unbuffered).refused("standard output")
+
+
+@pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", ">/dev/full 2>/dev/full"])
+def test_a_run_needs_no_stream(redirection):
+    in_shell(train_args("run"), redirection, PYTHONUNBUFFERED="").ok()
+    assert report("run")["status"] == "completed"
+
+
+def test_samples_on_a_latin_1_terminal():
+    train("run", "--stop-after", 1).ok()
+    words = ["sample", "run", "--prompt", "é世"]
+    in_shell(words, ">said", PYTHONIOENCODING="latin-1").ok()
+    assert Path("said").read_bytes().startswith(b"\xe9\\u4e16")
+
+
+def test_a_folder_whose_name_is_not_utf_8():
+    name = os.fsdecode(b"caf\xe9")
+    train(name).refused("not UTF-8")
+    train("run", "--stop-after", 1).ok()
+    shutil.move("run", name)
+    for command in (["report", name], ["sample", name], ["export", name, "--out", "out"]):
+        gptlab(*command).refused("not UTF-8")
+
+
+@pytest.mark.parametrize("name", ["report.json", "checkpoints/latest/checkpoint.json"])
+@pytest.mark.parametrize("opening", ["[", '{"config":'])
+def test_json_that_is_nested_absurdly(name, opening):
+    train("run", "--stop-after", 15).ok()
+    Path("run", name).write_text(opening * 200_000)
+    gptlab("export", "run", "--out", "out").refused("damaged")
+    if name == "report.json":
+        gptlab("report", "run").refused("damaged")
+        train("run").refused("damaged")
+    else:
+        assert "nested too deeply" in train("run").ok().err
