@@ -54,10 +54,10 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
     from torch._dynamo.utils import counters
 
     from gpt.model.build import empty_model
-    from gpt.training.device import open_device
-    from gpt.training.microbatch import rank_share
-    from gpt.training.step import Trainer, explain_failures
-    from gpt.training.world import World
+    from gpt.training.devices.device import open_device
+    from gpt.training.devices.microbatch import rank_share
+    from gpt.training.devices.world import World
+    from gpt.training.loop.step import Trainer, explain_failures
 
     rank_share(config.train, ranks)
     device = open_device(config.train, OWN_GPU)

@@ -15,9 +15,10 @@ from gpt.config import load_config
 from gpt.data.prepare import TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import token_writer
 from gpt.records.run_folder import RunFolder
-from gpt.training import loop, run
-from gpt.training.step import Trainer
-from gpt.training.world import join_world
+from gpt.training import run
+from gpt.training.devices.world import join_world
+from gpt.training.loop import bursts
+from gpt.training.loop.step import Trainer
 
 SECONDS: Counter[str] = Counter()
 
@@ -37,7 +38,7 @@ def clock(owner: Any, name: str) -> None:
 def overhead(datasets: Path, folder: Path) -> None:
     """One checkpoint interval. Clocks inside the run keep the machine's drift out of the share."""
     clock(Trainer, "step")
-    clock(loop, "loss_sums")
+    clock(bursts, "loss_sums")
     clock(run, "run_steps")
     config = load_config("cpu-small", ["train.device=cpu", "data.validation.tokens=20480"])
     with join_world(config.train) as world:

@@ -19,9 +19,9 @@ from gpt.bench.peer import PeerTrainer
 from gpt.bench.timing import Start, Turn
 from gpt.config import load_config
 from gpt.model.build import flops_per_token
-from gpt.training.device import Device
-from gpt.training.step import OutOfMemoryError, Trainer
-from gpt.training.world import join_world
+from gpt.training.devices.device import Device
+from gpt.training.devices.world import join_world
+from gpt.training.loop.step import OutOfMemoryError, Trainer
 
 
 def test_under_torchrun_it_prints_json_alone_and_writes_a_trace():

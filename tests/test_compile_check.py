@@ -24,9 +24,11 @@ from torch._inductor import config as inductor_config
 from gpt.config import load_config
 from gpt.model.build import build_model
 from gpt.model.norms import NORMS
-from gpt.training import compile_check, device, run
-from gpt.training.step import Trainer
-from gpt.training.world import join_world
+from gpt.training import run
+from gpt.training.devices import device
+from gpt.training.devices.world import join_world
+from gpt.training.loop import compile_check
+from gpt.training.loop.step import Trainer
 
 SMALL = {"model__n_layers": 1, "train__microbatch_size": 4}
 POSITIONS = (16, 32)  # the shape of position_embedding.weight, and of no other gradient

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpt.config import ModelConfig, TrainConfig, load_config
 from gpt.errors import UserError
 from gpt.model import loss
-from gpt.training import world
-from gpt.training.device import choose_device, open_device
-from gpt.training.microbatch import microbatch_size
+from gpt.training.devices import world
+from gpt.training.devices.device import choose_device, open_device
+from gpt.training.devices.microbatch import microbatch_size
 from gpt.training.plan import Plan
 
 

@@ -23,9 +23,9 @@ from support.runs import (
 
 from gpt.inference.loading import load_model
 from gpt.records.metrics import StepMetrics
-from gpt.training.divergence import DivergenceWatch
-from gpt.training.optimizer import Optimizer
-from gpt.training.step import Trainer
+from gpt.training.loop.divergence import DivergenceWatch
+from gpt.training.loop.step import Trainer
+from gpt.training.optim.optimizer import Optimizer
 
 LEARNING = [10.9 - 0.07 * step for step in range(100)]
 

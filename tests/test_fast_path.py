@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_leaves
 from gpt.config import load_config
 from gpt.inference.loading import load_model
 from gpt.model.build import build_model, empty_model
-from gpt.training import optimizer
-from gpt.training.device import Device
-from gpt.training.step import Trainer
-from gpt.training.world import World, join_world
+from gpt.training.devices.device import Device
+from gpt.training.devices.world import World, join_world
+from gpt.training.loop.step import Trainer
+from gpt.training.optim import optimizer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -27,7 +27,7 @@ from support.runs import (
     wait_for_step,
 )
 
-from gpt.training.step import Trainer
+from gpt.training.loop.step import Trainer
 
 LONG = {"train__tokens": 150 * 128, "train__checkpoint_interval": 20, "model__drop_rate": 0.1}
 

@@ -15,11 +15,11 @@ from gpt.model.build import build_model, count_parameters, flops_per_token
 from gpt.model.feed_forward import FEED_FORWARDS
 from gpt.model.loss import head_loss, token_losses
 from gpt.model.norms import NORMS
-from gpt.training import muon
-from gpt.training.optimizer import Optimizer
+from gpt.training.devices.world import join_world
+from gpt.training.loop.step import Objective
+from gpt.training.optim import muon
+from gpt.training.optim.optimizer import Optimizer
 from gpt.training.plan import Plan
-from gpt.training.step import Objective
-from gpt.training.world import join_world
 
 MODEL_SWITCHES = {
     "positions": ["learned", "rotary"],

@@ -10,8 +10,8 @@ from support.runs import assert_same_run, metrics, train_args
 from torch.nn import functional as F
 
 from gpt.config import TrainConfig, load_config
-from gpt.training.device import open_device
-from gpt.training.probes import probe
+from gpt.training.devices.device import open_device
+from gpt.training.loop.probes import probe
 from gpt.training.start import initial_model
 
 

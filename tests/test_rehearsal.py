@@ -14,8 +14,8 @@ from support.runs import metrics, report, saved_steps, sets, strict_json, train_
 from gpt.config import load_config
 from gpt.config.shipped import shipped
 from gpt.data.token_file import token_writer
-from gpt.training.device import DTYPES
-from gpt.training.microbatch import estimate_memory
+from gpt.training.devices.device import DTYPES
+from gpt.training.devices.microbatch import estimate_memory
 
 pytestmark = pytest.mark.rehearsal
 
@@ -76,7 +76,7 @@ import sys, torch
 sys.path.insert(0, {benchmarks!r})
 import rehearse
 from gpt.config import load_config
-from gpt.training.step import Trainer
+from gpt.training.loop.step import Trainer
 
 step = Trainer.step
 Trainer.step = lambda *args: (step(*args).tolist(), torch.ones(1, device="cuda:0"))
@@ -92,7 +92,7 @@ def test_a_planted_sync_and_a_misplaced_tensor_are_counted():
 COPIES = """
 import torch
 from support import null_gpu
-from gpt.training.host_copy import HostCopy
+from gpt.training.saving.host_copy import HostCopy
 
 copy = HostCopy()
 for value in (1.0, 2.0):
@@ -155,7 +155,7 @@ HANGS_ONCE = """
 import os, time
 from support import null_gpu
 from gpt.cli import main
-from gpt.training.step import Trainer
+from gpt.training.loop.step import Trainer
 
 step = Trainer.step
 

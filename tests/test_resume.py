@@ -25,7 +25,7 @@ from gpt import files
 from gpt.inference.loading import load_model
 from gpt.records import checkpoint
 from gpt.records.run_folder import RunFolder
-from gpt.training import resume
+from gpt.training.saving import resume
 
 DROPOUT = {"model__drop_rate": 0.1, "train__microbatch_size": 2}
 

@@ -52,7 +52,7 @@ def test_without_a_key_a_resumed_run_records_offline_and_loses_no_point(env):
 
 
 def be_impatient():
-    from gpt.training import wandb_tracker
+    from gpt.training.saving import wandb_tracker
 
     wandb_tracker.CONNECT_SECONDS = 2
 

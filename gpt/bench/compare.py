@@ -17,7 +17,7 @@ from gpt.config import Config, ModelConfig, load_config
 from gpt.errors import UserError
 from gpt.model.build import CHOICES, check_choices, flops_per_token
 from gpt.model.layouts import SHAPE_KEYS
-from gpt.training.microbatch import even_sizes, rank_share
+from gpt.training.devices.microbatch import even_sizes, rank_share
 
 
 class Row(BaseModel):

@@ -10,8 +10,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt.config import Config
 from gpt.model.layouts import gpt2_settings
-from gpt.training.microbatch import microbatch_size, rank_share
-from gpt.training.world import World
+from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.devices.world import World
 
 
 class PeerObjective(nn.Module):

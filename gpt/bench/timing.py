@@ -15,11 +15,11 @@ import torch
 from gpt.config import Config
 from gpt.errors import UserError
 from gpt.model.build import build_model
-from gpt.training.device import Device, open_device
-from gpt.training.microbatch import microbatch_size, rank_share
+from gpt.training.devices.device import Device, open_device
+from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.devices.world import World, join_world
+from gpt.training.loop.step import OutOfMemoryError, Trainer, explain_failures
 from gpt.training.plan import Plan
-from gpt.training.step import OutOfMemoryError, Trainer, explain_failures
-from gpt.training.world import World, join_world
 
 MIN_PRODUCTS = 3
 LR_FACTOR = 0.01  # as in early warm-up, where no model blows up on random tokens

@@ -10,7 +10,7 @@ from gpt.bench.timing import Start, StepTimer, Turn
 from gpt.config import Config
 from gpt.console import say
 from gpt.errors import RankLostError, UserError
-from gpt.training.step import OutOfMemoryError
+from gpt.training.loop.step import OutOfMemoryError
 
 TURN_SECONDS = 0.5
 MIN_TURNS = 6

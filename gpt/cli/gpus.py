@@ -12,7 +12,7 @@ def gpus() -> None:
 
     Each runs a matrix product and a Triton kernel, and then all of them an NCCL all-reduce.
     """
-    from gpt.training.gpu_check import check_gpus
+    from gpt.training.devices.gpu_check import check_gpus
 
     failures = 0
     for finding in check_gpus():

@@ -54,8 +54,8 @@ def evaluate(
     from gpt.inference.loading import load_model
     from gpt.records.checkpoint import newest_manifest
     from gpt.records.run_folder import RunFolder
+    from gpt.training.devices.world import join_world
     from gpt.training.evaluate import evaluate, own_precision
-    from gpt.training.world import join_world
 
     run = newest_manifest(RunFolder(like)) if like else None
     if like and not run:
@@ -110,7 +110,7 @@ def sample(
     from gpt.data.tokenizer import load_tokenizer
     from gpt.inference.loading import load_model
     from gpt.inference.sampling import Sampling, stream_text
-    from gpt.training.device import choose_device
+    from gpt.training.devices.device import choose_device
 
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise UserError("--prompt is not UTF-8 text. Convert it, with iconv for example.")

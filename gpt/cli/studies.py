@@ -8,7 +8,7 @@ import click
 
 from gpt import console
 from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, set_option
-from gpt.training.signals import outliving_the_terminal
+from gpt.training.loop.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
     from gpt.study.design import Study
@@ -65,7 +65,7 @@ def study(
 
 
 def _print_plan(study: "Study", ranks: int) -> None:
-    from gpt.training.microbatch import rank_share
+    from gpt.training.devices.microbatch import rank_share
     from gpt.training.plan import Plan
 
     plans = [Plan.of(trial.config) for trial in study.planned()]

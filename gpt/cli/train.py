@@ -12,7 +12,7 @@ from gpt import console
 from gpt.cli.common import DIVERGED_STATUS, FOLDER, Whole, echo, echo_fields, set_option
 from gpt.errors import UserError
 from gpt.files import check_name
-from gpt.training.signals import outliving_the_terminal
+from gpt.training.loop.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
     from gpt.config import Config
@@ -54,7 +54,7 @@ def train(
     from gpt.model.build import check_choices
     from gpt.records.run_folder import RunFolder
     from gpt.training import run
-    from gpt.training.world import join_world
+    from gpt.training.devices.world import join_world
 
     check_choices(config.model, name)
     if dry_run:
@@ -72,7 +72,7 @@ def train(
 
 
 def _print_plan(config: "Config") -> None:
-    from gpt.training.microbatch import even_sizes, rank_share
+    from gpt.training.devices.microbatch import even_sizes, rank_share
     from gpt.training.plan import Plan
     from gpt.training.start import inherit
 

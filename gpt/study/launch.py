@@ -15,7 +15,7 @@ from gpt.console import say
 from gpt.errors import UserError
 from gpt.records.run_folder import config_text
 from gpt.study.design import Trial
-from gpt.training.signals import SIDE_BY_SIDE
+from gpt.training.loop.signals import SIDE_BY_SIDE
 
 # Without HUP in this list, torchrun keeps ignoring it, as the study does.
 TORCHRUN = [

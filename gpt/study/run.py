@@ -14,12 +14,12 @@ from gpt.study.design import Study
 from gpt.study.launch import Launcher, is_finished, share_out
 from gpt.study.results import FORMAT_VERSION, StudyResult, analyse, best_cell
 from gpt.study.write_up import DIFFERENCES_FILE, write_up
-from gpt.training.device import choose_device
-from gpt.training.microbatch import microbatch_size
+from gpt.training.devices.device import choose_device
+from gpt.training.devices.microbatch import microbatch_size
+from gpt.training.loop.signals import stop_requests
 from gpt.training.plan import Plan
-from gpt.training.resume import check_same
 from gpt.training.run import resolve
-from gpt.training.signals import stop_requests
+from gpt.training.saving.resume import check_same
 from gpt.training.start import initial_model
 
 WHOLE_CONFIG = re.compile(rb"model:\n( .*\n)+data:\n( .*\n)+train:\n( .*\n)+wandb:\n( .*\n)+")

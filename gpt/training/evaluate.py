@@ -17,7 +17,7 @@ from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.inference.loading import LoadedModel
 from gpt.records.report import Experiment
-from gpt.training.world import World
+from gpt.training.devices.world import World
 
 
 class Evaluation(BaseModel):

@@ -18,18 +18,18 @@ from gpt.model.transformer import GPT
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.report import LOCAL_DATASET, Experiment, RunReport, Status
 from gpt.records.run_folder import RunFolder
-from gpt.training.compile_check import CompilerFault, check_gradients
-from gpt.training.divergence import DivergenceWatch
-from gpt.training.keeper import Keeper, keep_folder
-from gpt.training.loop import Run, held_out_loss, run_steps, save_checkpoint
-from gpt.training.microbatch import microbatch_size, rank_share
+from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.devices.world import World
+from gpt.training.loop.bursts import Run, held_out_loss, run_steps, save_checkpoint
+from gpt.training.loop.compile_check import CompilerFault, check_gradients
+from gpt.training.loop.divergence import DivergenceWatch
+from gpt.training.loop.signals import SIDE_BY_SIDE, stop_requests
+from gpt.training.loop.step import Trainer, explain_failures
 from gpt.training.plan import Plan
-from gpt.training.resume import find_resume_point, finished_report, restore
-from gpt.training.signals import SIDE_BY_SIDE, stop_requests
+from gpt.training.saving.resume import find_resume_point, finished_report, restore
+from gpt.training.saving.tracking import track
+from gpt.training.saving.writer import RunWriter, claim_folder
 from gpt.training.start import inherit_in_run, initial_model
-from gpt.training.step import Trainer, explain_failures
-from gpt.training.tracking import track
-from gpt.training.world import World
 
 
 def train(
@@ -51,9 +51,9 @@ def train(
 
     config = experiment.config
     last_step = plan.steps if stop_after is None else min(stop_after, plan.steps)
-    with keep_folder(folder, world) as keeper, explain_failures(config, world):
+    with claim_folder(folder, world) as writer, explain_failures(config, world):
         try:
-            return _attempt(experiment, data, folder, keeper, world, last_step)
+            return _attempt(experiment, data, folder, writer, world, last_step)
         except CompilerFault as fault:
             if config.train.compile is True:
                 raise UserError(
@@ -62,21 +62,21 @@ def train(
                 ) from fault
             world = replace(world, device=world.device.eager(str(fault)))
         world.device.release_memory()
-        return _attempt(experiment, data, folder, keeper, world, last_step)
+        return _attempt(experiment, data, folder, writer, world, last_step)
 
 
 def _attempt(
     experiment: Experiment,
     data: TokenData,
     folder: RunFolder,
-    keeper: Keeper,
+    writer: RunWriter,
     world: World,
     last_step: int,
 ) -> RunReport:
     """Train from the newest checkpoint, or from the start."""
     config, plan = experiment.config, Plan.of(experiment.config)
-    point = find_resume_point(folder, experiment, keeper, world)
-    world.agree(lambda: keeper.check_room(plan, point.manifest.step if point else 0, last_step))
+    point = find_resume_point(folder, experiment, writer, world)
+    world.agree(lambda: writer.check_room(plan, point.manifest.step if point else 0, last_step))
     world.say(_introduction(config, plan, world))
 
     model = GPT(config.model) if point else world.agree(lambda: initial_model(config))
@@ -95,8 +95,8 @@ def _attempt(
 
     run_id = point.manifest.run_id if point else world.launch
     with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
-        keeper.begin(config, history)
-        run = Run(run_id, experiment, plan, data, trainer, keeper, tracker, watch, stop, history)
+        writer.begin(config, history)
+        run = Run(run_id, experiment, plan, data, trainer, writer, tracker, watch, stop, history)
         return _finish(run, last_step, folder.path.resolve().name)
 
 
@@ -174,7 +174,7 @@ def _finish(run: Run, last_step: int, name: str) -> RunReport:
             test = None
 
     report = _report(run, name, val_loss, test, resumed)
-    run.trainer.world.agree(lambda: run.keeper.finish(report, run.history))
+    run.trainer.world.agree(lambda: run.writer.finish(report, run.history))
     run.tracker.finish(report)
     return report
 

@@ -8,7 +8,7 @@ from gpt.model.transformer import GPT
 from gpt.model.weights import assemble
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.run_folder import RunFolder
-from gpt.training.world import World
+from gpt.training.devices.world import World
 
 # These describe how a model is trained, and not what its weights compute.
 NOT_INHERITED = {"drop_rate", "init", "zero_init"}

@@ -22,13 +22,13 @@ from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.records.checkpoint import Manifest
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import Experiment
-from gpt.training.compile_check import CompilerFault, check_skipped_step
-from gpt.training.divergence import DivergenceWatch
-from gpt.training.keeper import Keeper
+from gpt.training.loop.compile_check import CompilerFault, check_skipped_step
+from gpt.training.loop.divergence import DivergenceWatch
+from gpt.training.loop.probes import probe
+from gpt.training.loop.step import Trainer
 from gpt.training.plan import Plan
-from gpt.training.probes import probe
-from gpt.training.step import Trainer
-from gpt.training.tracking import Tracker
+from gpt.training.saving.tracking import Tracker
+from gpt.training.saving.writer import RunWriter
 
 MAX_BURST_STEPS, MAX_BURST_SECONDS = 10, 1.0
 PREFETCHED_BATCHES = 4
@@ -44,7 +44,7 @@ class Run:
     plan: Plan
     data: TokenData
     trainer: Trainer
-    keeper: Keeper
+    writer: RunWriter
     tracker: Tracker
     watch: DivergenceWatch
     stop_requested: Callable[[], bool]
@@ -95,7 +95,7 @@ def run_steps(run: Run, last_step: int) -> bool:
             if wants_validation:
                 interrupted |= not validate(run)
 
-            run.keeper.log(recent)
+            run.writer.log(recent)
             is_leaving = interrupted or last.step == last_step or bool(run.watch.diverged_at)
             if due or is_leaving:
                 save_checkpoint(run, is_leaving=is_leaving)
@@ -142,7 +142,7 @@ def suspect_the_compiler(run: Run) -> None:
     try:
         check_skipped_step(trainer, run.step, batch)
     except CompilerFault:
-        trainer.world.agree(lambda: run.keeper.set_aside_from(run.watch.bad_since or run.step))
+        trainer.world.agree(lambda: run.writer.set_aside_from(run.watch.bad_since or run.step))
         raise
 
 
@@ -185,7 +185,7 @@ def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
             **dict(run.experiment), run_id=run.id, step=run.step, val_loss=run.val_loss
         )
         bad_since = run.watch.bad_since or (run.step + 1 if is_good else run.step)
-        run.keeper.save(run.trainer, manifest, run.history, bad_since - 1)
+        run.writer.save(run.trainer, manifest, run.history, bad_since - 1)
 
 
 def has_finite_weights(trainer: Trainer) -> bool:

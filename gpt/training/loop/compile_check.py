@@ -11,7 +11,7 @@ from torch.nn.utils import get_total_norm
 from torch.utils.checkpoint import checkpoint
 
 from gpt.errors import first_line
-from gpt.training.step import Objective, Trainer
+from gpt.training.loop.step import Objective, Trainer
 
 # A gradient may always be off by this share of its norm. On a GPU, fp32 products round like fp16.
 TOLERANCE = {"bf16": 0.02, "fp16": 0.005, "fp32": 0.005}

@@ -6,7 +6,7 @@ from torch import Tensor
 from gpt.model.loss import head_loss
 from gpt.model.transformer import GPT
 from gpt.records.metrics import LayerProbe
-from gpt.training.device import Device
+from gpt.training.devices.device import Device
 
 
 def probe(model: GPT, batch: Tensor, device: Device) -> list[LayerProbe]:

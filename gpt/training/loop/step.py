@@ -13,10 +13,10 @@ from gpt.errors import UserError, first_line
 from gpt.model.build import derive_seed
 from gpt.model.loss import head_loss
 from gpt.model.transformer import GPT
-from gpt.training.device import Device
-from gpt.training.microbatch import microbatch_size, rank_share
-from gpt.training.optimizer import Optimizer
-from gpt.training.world import World
+from gpt.training.devices.device import Device
+from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.devices.world import World
+from gpt.training.optim.optimizer import Optimizer
 
 COMPILER_OPTIONS = {
     # torch 2.10 fuses a large norm's two backward sums on a GPU, and is reported to get some wrong.

@@ -10,9 +10,9 @@ from gpt.model.build import flops_per_token
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
+from gpt.training.devices.world import World
 from gpt.training.plan import Plan
-from gpt.training.wandb_tracker import WandbTracker
-from gpt.training.world import World
+from gpt.training.saving.wandb_tracker import WandbTracker
 
 
 class Tracker:

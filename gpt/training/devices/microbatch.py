@@ -9,7 +9,7 @@ from gpt.config import Config, ModelConfig, TrainConfig
 from gpt.errors import UserError
 from gpt.model.build import count_parameters
 from gpt.model.loss import LONGEST_SUM
-from gpt.training.device import Device
+from gpt.training.devices.device import Device
 
 AUTO_WITHOUT_CUDA = 12
 AUTO_MEMORY_SHARE = 2 / 3  # the rest is for the allocator's gaps, NCCL and the estimate's error

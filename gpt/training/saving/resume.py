@@ -20,9 +20,9 @@ from gpt.records.checkpoint import (
 from gpt.records.metrics import StepMetrics, from_lines
 from gpt.records.report import Experiment, RunReport
 from gpt.records.run_folder import RunFolder
-from gpt.training.keeper import Keeper
-from gpt.training.step import Trainer
-from gpt.training.world import World
+from gpt.training.devices.world import World
+from gpt.training.loop.step import Trainer
+from gpt.training.saving.writer import RunWriter
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ def finished_report(folder: RunFolder, experiment: Experiment, world: World) -> 
 
 
 def find_resume_point(
-    folder: RunFolder, experiment: Experiment, keeper: Keeper, world: World
+    folder: RunFolder, experiment: Experiment, writer: RunWriter, world: World
 ) -> ResumePoint | None:
     """The newest whole checkpoint on any machine. Ranks may have changed machines since."""
-    newest = world.gather(world.agree(keeper.newest))
+    newest = world.gather(world.agree(writer.newest))
     points = [ResumePoint(manifest, rank) for rank, manifest in enumerate(newest) if manifest]
     for point in points:  # again, now that no other run can write here
         check_same(point.manifest, experiment, folder)

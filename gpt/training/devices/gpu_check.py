@@ -14,8 +14,8 @@ from torch import distributed as dist
 
 from gpt.config import TrainConfig
 from gpt.errors import UserError, first_line
-from gpt.training.device import Device, compile_obstacle, open_device, why_no_cuda
-from gpt.training.world import join_world
+from gpt.training.devices.device import Device, compile_obstacle, open_device, why_no_cuda
+from gpt.training.devices.world import join_world
 
 ALL_REDUCE_BYTES = 652_000_000  # the reference model's gradients
 ALL_REDUCE_REPEATS = 10

@@ -11,9 +11,9 @@ from torch.optim.adamw import adamw
 from gpt.config import TrainConfig
 from gpt.model.feed_forward import FEED_FORWARDS
 from gpt.model.transformer import GPT
-from gpt.training.device import Device
-from gpt.training.muon import Muon
-from gpt.training.world import World
+from gpt.training.devices.device import Device
+from gpt.training.devices.world import World
+from gpt.training.optim.muon import Muon
 
 
 class LossScaler:

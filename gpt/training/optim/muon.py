@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpt.config import TrainConfig
-from gpt.training.world import World
+from gpt.training.devices.world import World
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5
 

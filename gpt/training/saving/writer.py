@@ -1,7 +1,7 @@
 """Who writes the run folder, and how.
 
 One rank keeps each distinct folder: rank 0 alone where machines share a file system, and one rank
-on each machine where they do not. Every other rank gets a Keeper that does nothing.
+on each machine where they do not. Every other rank gets a RunWriter that does nothing.
 """
 
 import os
@@ -20,13 +20,13 @@ from gpt.records.checkpoint import METRICS_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, M
 from gpt.records.metrics import StepMetrics, to_lines
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
-from gpt.training.host_copy import HostCopy
+from gpt.training.devices.world import World
+from gpt.training.loop.step import Trainer
 from gpt.training.plan import Plan
-from gpt.training.step import Trainer
-from gpt.training.world import World
+from gpt.training.saving.host_copy import HostCopy
 
 
-class Keeper:
+class RunWriter:
     def newest(self) -> Manifest | None:
         return None
 
@@ -45,12 +45,12 @@ class Keeper:
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None: ...
 
 
-class FolderKeeper(Keeper):
-    def __init__(self, folder: RunFolder, writer: ThreadPoolExecutor) -> None:
+class FolderWriter(RunWriter):
+    def __init__(self, folder: RunFolder, thread: ThreadPoolExecutor) -> None:
         self.folder = folder
-        self.writer = writer
+        self.thread = thread
         self.weights, self.moments = HostCopy(), HostCopy()
-        self.saving: Future[None] = writer.submit(lambda: None)
+        self.saving: Future[None] = thread.submit(lambda: None)
 
     def newest(self) -> Manifest | None:
         return checkpoint.newest_whole(self.folder)
@@ -96,7 +96,7 @@ class FolderKeeper(Keeper):
             keep, keep_best = config.train.keep_checkpoints, config.train.keep_best
             checkpoint.prune(self.folder, keep, keep_best, good_until)
 
-        self.saving = self.writer.submit(write)
+        self.saving = self.thread.submit(write)
         if trainer.device.target.type == "cpu":  # where nothing was copied
             self.saving.result()
 
@@ -110,14 +110,14 @@ class FolderKeeper(Keeper):
 
 
 @contextmanager
-def keep_folder(folder: RunFolder, world: World) -> Iterator[Keeper]:
+def claim_folder(folder: RunFolder, world: World) -> Iterator[RunWriter]:
     """Machines take turns. One that finds this launch's name in the lock file shares the folder."""
-    keeper = Keeper()
+    writer = RunWriter()
 
-    def claim() -> Keeper:
+    def claim() -> RunWriter:
         holder = files.head(folder.lock_file).decode(errors="replace")
         if world.launch in holder:
-            return Keeper()
+            return RunWriter()
         folder.check_is_ours()
         busy = (
             f"{folder.path} is in use by {holder.partition(',')[0] or 'another run'}. Stop that "
@@ -130,12 +130,12 @@ def keep_folder(folder: RunFolder, world: World) -> Iterator[Keeper]:
             lock.write(name.encode())
             os.fsync(lock.fileno())
         stack.callback(lock.truncate, 0)  # so that a shared run folder names no host
-        return FolderKeeper(folder, stack.enter_context(ThreadPoolExecutor(1)))
+        return FolderWriter(folder, stack.enter_context(ThreadPoolExecutor(1)))
 
     with ExitStack() as stack:
         for rank, local_rank in enumerate(world.gather(world.local_rank)):
             if local_rank == 0 and rank == world.rank:
-                keeper = world.agree(claim)
+                writer = world.agree(claim)
             elif local_rank == 0:
                 world.agree(lambda: None)
-        yield keeper
+        yield writer

@@ -24,7 +24,7 @@ from torch import distributed as dist
 from gpt.config import TrainConfig
 from gpt.console import library_output_to_stderr, say
 from gpt.errors import RankLostError, UserError, first_line
-from gpt.training.device import Device, choose_device, open_device
+from gpt.training.devices.device import Device, choose_device, open_device
 from gpt.training.plan import Plan
 
 T = TypeVar("T")
