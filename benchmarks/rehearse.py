@@ -15,7 +15,8 @@ import click
 
 from gpt.cli import main
 from gpt.cli.common import Whole, echo, echo_fields, json_option, set_option
-from gpt.config import Config, load_config
+from gpt.config import Config
+from gpt.config.loading import build_config, read_settings
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import null_gpu
@@ -36,11 +37,14 @@ SETTLING_STEPS = 11  # DDP times its first ten steps, and waits for the GPU to d
 )
 @json_option
 def rehearse(name: str, overrides: tuple[str, ...], ranks: int, gpu: str, as_json: bool) -> None:
-    config = load_config(name, [*overrides, "train.device=cuda"])
+    settings = read_settings(name, [*overrides, "train.device=cuda"])
+    build_config(settings)  # before torch, so that a typo is answered at once
     if not null_gpu.is_active():
         variables = os.environ | null_gpu.environment(gpu, OWN_GPU + 1)
         os.execve(sys.executable, [sys.executable, *sys.argv], variables)
-    counts = count_step(config, ranks)
+    from gpt.training.recipe import Resolver
+
+    counts = count_step(Resolver().resolve(settings).config, ranks)
     if as_json:
         echo(json.dumps(counts, indent=2))
     else:
@@ -53,7 +57,7 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
     from torch import distributed as dist
     from torch._dynamo.utils import counters
 
-    from gpt.model.build import empty_model
+    from gpt.model.build import construct
     from gpt.training.devices.device import open_device
     from gpt.training.devices.microbatch import rank_share
     from gpt.training.devices.world import World
@@ -64,7 +68,7 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
     world = World(device, size=ranks)
     with null_gpu.requests() as start_up, explain_failures(config, world):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
-        trainer = Trainer(empty_model(config.model).to_empty(device=device.target), config, world)
+        trainer = Trainer(construct(config.model, 0), config, world)
         if isinstance(trainer.objective, torch.nn.parallel.DistributedDataParallel):
             trainer.objective.register_comm_hook(None, sum_bucket)
         trainer.warm_up()

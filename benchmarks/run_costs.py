@@ -11,12 +11,10 @@ from typing import Any
 
 from measure import gptlab
 
-from gpt.config import load_config
+import gpt
 from gpt.data.prepare import TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import token_writer
-from gpt.records.run_folder import RunFolder
 from gpt.training import run
-from gpt.training.devices.world import join_world
 from gpt.training.loop import bursts
 from gpt.training.loop.step import Trainer
 
@@ -40,9 +38,8 @@ def overhead(datasets: Path, folder: Path) -> None:
     clock(Trainer, "step")
     clock(bursts, "loss_sums")
     clock(run, "run_steps")
-    config = load_config("cpu-small", ["train.device=cpu", "data.validation.tokens=20480"])
-    with join_world(config.train) as world:
-        report = run.train(config, datasets, RunFolder(folder), world, stop_after=100)
+    settings = ["train.device=cpu", "data.validation.tokens=20480"]
+    report = gpt.train("cpu-small", datasets, run_dir=folder, overrides=settings, stop_after=100)
     rest = SECONDS["run_steps"] - SECONDS["step"] - SECONDS["loss_sums"]
     print(f"logging, data and checkpoints: {rest / SECONDS['step']:.1%} of the steps' time")
     ratio = 20_480 / SECONDS["loss_sums"] / (report.tokens / SECONDS["step"])

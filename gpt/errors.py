@@ -1,7 +1,13 @@
 """The error that a user can act on."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+
+# The names of the modules that are made from a user's files start with this.
+USERS_PACKAGE = "gptlab_code_"
+# torch's frames between one module's `forward` and the next.
+PLUMBING = ("_wrapped_call_impl", "_call_impl")
 
 
 class UserError(Exception):
@@ -33,6 +39,18 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in a message of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def users_traceback(error: Exception) -> str | None:
+    """From the first line of the user's files on, if the error arose in them."""
+    step = None if isinstance(error, UserError) else error.__traceback__
+    while step and not step.tb_frame.f_globals.get("__name__", "").startswith(USERS_PACKAGE):
+        step = step.tb_next
+    if step is None:
+        return None
+    whole = traceback.TracebackException(type(error), error, step)
+    whole.stack[:] = [frame for frame in whole.stack if frame.name not in PLUMBING]
+    return "".join(whole.format())
 
 
 def check_format(path: object, found: int, supported: int) -> None:

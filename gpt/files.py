@@ -156,6 +156,10 @@ def check_name(path: Path) -> None:
         raise UserError(f"The name of {path} is not UTF-8. Rename it, or choose another.")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gptlab")  # noqa: PTH111
+
+
 def free_space(path: Path) -> int:
     """Free bytes on the disk that holds, or would hold, `path`."""
     path = path.absolute()

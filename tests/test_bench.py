@@ -18,7 +18,7 @@ from gpt.bench import compare, turns
 from gpt.bench.peer import PeerTrainer
 from gpt.bench.timing import Start, Turn
 from gpt.config import load_config
-from gpt.model.build import flops_per_token
+from gpt.model.size import flops_per_token
 from gpt.training.devices.device import Device
 from gpt.training.devices.world import join_world
 from gpt.training.loop.step import OutOfMemoryError, Trainer

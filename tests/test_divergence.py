@@ -25,7 +25,7 @@ from gpt.inference.loading import load_model
 from gpt.records.metrics import StepMetrics
 from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.step import Trainer
-from gpt.training.optim.optimizer import Optimizer
+from gpt.training.optim.updater import Updater
 
 LEARNING = [10.9 - 0.07 * step for step in range(100)]
 
@@ -97,11 +97,15 @@ def test_nan_weights_stop_every_rank_and_the_last_good_checkpoint_stays():
     assert Path("run/loss.png").exists()
 
 
+def raised(scalars, amount):
+    return scalars | {"loss": scalars["loss"] + amount}
+
+
 def test_a_lull_in_a_divergence_does_not_push_out_the_last_good_checkpoint(monkeypatch):
     step = Trainer.step
 
     def wild(self, number, *rest):
-        return step(self, number, *rest) + 100 * (number >= 15 and number % 10 != 0)
+        return raised(step(self, number, *rest), 100 * (number >= 15 and number % 10 != 0))
 
     monkeypatch.setattr(Trainer, "step", wild)
     train("run", train__tokens=128 * 99, train__keep_checkpoints=1, train__keep_best=False).ok(3)
@@ -111,14 +115,15 @@ def test_a_lull_in_a_divergence_does_not_push_out_the_last_good_checkpoint(monke
 
 def test_an_fp16_overflow_is_a_skipped_step_and_the_scale_is_saved(monkeypatch):
     train("run", "--stop-after", 4, train__precision="fp16").ok()
-    before, step = weights("run"), Optimizer.step
+    before, step = weights("run"), Updater.step
 
     def overflowing(self, *args):
-        self.parameters["head.weight"].grad[0, 0] = torch.inf
+        if self.scaler.enabled:  # the checks at the start have an updater of their own
+            self.parameters["head.weight"].grad[0, 0] = torch.inf
         return step(self, *args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Optimizer, "step", overflowing)
+        patch.setattr(Updater, "step", overflowing)
         train("run", "--stop-after", 5, train__precision="fp16").ok()
     assert weights("run") == before
     train("run", train__precision="fp16").ok()
@@ -169,7 +174,7 @@ def test_more_patience_carries_on_from_where_it_was_stopped(monkeypatch):
     step = Trainer.step
 
     def spike(self, number, *rest):
-        return step(self, number, *rest) + 100 * (15 <= number < 50)
+        return raised(step(self, number, *rest), 100 * (15 <= number < 50))
 
     monkeypatch.setattr(Trainer, "step", spike)
     settings = {"train__tokens": 128 * 70}

@@ -19,7 +19,7 @@ from gpt.model.build import build_model, empty_model
 from gpt.training.devices.device import Device
 from gpt.training.devices.world import World, join_world
 from gpt.training.loop.step import Trainer
-from gpt.training.optim import optimizer
+from gpt.training.optim import adamw
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -84,12 +84,12 @@ def test_a_step_reads_nothing_back_and_stays_on_its_device(precision, chunk, swi
     """The meta device has no values, so any read by the host raises."""
     monkeypatch.setattr(Device, "autocast", lambda self: torch.autocast("cpu", enabled=False))
     # Only the choice of kernel is bypassed: torch has no fused AdamW for this device.
-    monkeypatch.setattr(optimizer, "adamw", lambda *args, **guards: seen.append(guards))
+    monkeypatch.setattr(adamw, "adamw", lambda *args, **guards: seen.append(guards))
     config, seen = load_config("tiny", ["train.microbatch_size=4", *switches]), []
     world = World(Device(torch.device("meta"), "meta", precision, False, chunk))
     trainer, batch = Trainer(empty_model(config.model), config, world), random_ids(8, 17)
     with Recorder() as recorder:
-        assert trainer.step(1, batch, 1.0).is_meta
+        assert trainer.step(1, batch, 1.0)["loss"].is_meta
     assert not [function for device, function in recorder.devices if device != "meta"]
     assert seen[0]["found_inf"].is_meta
 
@@ -149,7 +149,7 @@ def test_at_full_width_the_default_gpu_step_has_the_plain_gradients():
         with join_world(config.train) as world:
             trainer = Trainer(build_model(config.model, 0), config, world)
             trainer._backward(1, random_ids(12, 1025, below=50_257).cuda())
-        scale = trainer.optimizer.scaler.current()
+        scale = trainer.updater.scaler.current()
         return {name: tensor.grad / scale for name, tensor in trainer.model.named_parameters()}
 
     fast, plain = gradients(), gradients("train.compile=false", "train.precision=fp32")
@@ -169,7 +169,7 @@ def test_a_gpu_step_never_waits_for_the_device():
             result = trainer.step(2, random_ids(8, 17), 1.0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert result.isfinite().all()
+    assert all(value.isfinite() for value in result.values())
 
 
 @pytest.mark.cuda

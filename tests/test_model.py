@@ -9,9 +9,10 @@ from support.reference import as_transformers, random_ids, random_model, small_c
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
-from gpt.model.build import build_model, count_parameters, flops_per_token
+from gpt.model.build import build_model
 from gpt.model.loss import head_loss, token_losses
 from gpt.model.norms import NORMS
+from gpt.model.size import count_parameters, flops_per_token
 
 EPS = 1e-3
 

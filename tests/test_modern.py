@@ -11,19 +11,20 @@ from support.runs import assert_close_runs, assert_same_run, metrics, train, tra
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig, load_config
-from gpt.model.build import build_model, count_parameters, flops_per_token
-from gpt.model.feed_forward import FEED_FORWARDS
+from gpt.model.build import build_model
 from gpt.model.loss import head_loss, token_losses
 from gpt.model.norms import NORMS
+from gpt.model.objective import Objective
+from gpt.model.registry import REGISTRY
+from gpt.model.size import count_parameters, flops_per_token
 from gpt.training.devices.world import join_world
-from gpt.training.loop.step import Objective
 from gpt.training.optim import muon
-from gpt.training.optim.optimizer import Optimizer
+from gpt.training.optim.updater import Updater
 from gpt.training.plan import Plan
 
 MODEL_SWITCHES = {
     "positions": ["learned", "rotary"],
-    "feed_forward": list(FEED_FORWARDS),
+    "feed_forward": list(REGISTRY["feed_forward"]),
     "norm_placement": ["pre", "peri"],
     "logit_cap": [None, 3.0],
     "init": ["pytorch", "gpt2"],
@@ -69,12 +70,11 @@ def test_any_mix_resumes_exactly_and_trains_alike_on_two_ranks(norm):
 @pytest.mark.parametrize("norm", NORMS)
 def test_any_mix_compiles_as_one_graph_with_the_same_gradients(norm):
     model = random_model(norm_type=norm, n_layers=1, **sampled(MODEL_SWITCHES, norm, "compiled"))
-    with join_world(load_config("tiny").train) as world:
-        eager = Objective(model, world.device)
+    eager = Objective(model)
     torch._dynamo.reset()
     compiled = torch.compile(eager, fullgraph=True, backend="aot_eager")
     found, wanted = (
-        torch.autograd.grad(f(random_ids(2, 17), torch.tensor(1 / 32)), list(model.parameters()))
+        torch.autograd.grad(f(random_ids(2, 17), torch.tensor(1 / 32))[0], list(model.parameters()))
         for f in (compiled, eager)
     )
     torch.testing.assert_close(found, wanted)
@@ -136,7 +136,7 @@ def changes(model, overrides, gradient, steps=1):
     before = {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
     config = load_config("tiny", ["train.clipping_max_norm=null", *overrides]).train
     with join_world(config) as world:
-        optimizer = Optimizer(model, config, world)
+        optimizer = Updater(model, config, world)
     for step in range(steps):
         for tensor in model.parameters():
             tensor.grad = gradient(tensor.shape, step)

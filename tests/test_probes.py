@@ -9,10 +9,11 @@ from support.reference import as_transformers, random_ids, random_model
 from support.runs import assert_same_run, metrics, train_args
 from torch.nn import functional as F
 
-from gpt.config import TrainConfig, load_config
+from gpt.config import TrainConfig
+from gpt.config.loading import read_settings
 from gpt.training.devices.device import open_device
 from gpt.training.loop.probes import probe
-from gpt.training.start import initial_model
+from gpt.training.recipe import Resolver
 
 
 def test_a_probe_matches_transformers_hidden_state_and_gradient():
@@ -42,7 +43,10 @@ def test_probes_are_recorded_and_charted_and_change_no_byte():
 
 
 def test_a_nudge_moves_each_weight_to_a_neighbouring_float():
-    plain, nudged = (initial_model(load_config("tiny", [f"train.nudge={on}"])) for on in (0, 1))
+    plain, nudged = (
+        Resolver().resolve(read_settings("tiny", [f"train.nudge={on}"])).initial_model()
+        for on in (0, 1)
+    )
     for before, after in zip(plain.parameters(), nudged.parameters()):
         steps = after.detach().view(torch.int32) - before.detach().view(torch.int32)
         assert torch.equal(steps.abs(), (before != 0).int())

@@ -79,7 +79,7 @@ from gpt.config import load_config
 from gpt.training.loop.step import Trainer
 
 step = Trainer.step
-Trainer.step = lambda *args: (step(*args).tolist(), torch.ones(1, device="cuda:0"))
+Trainer.step = lambda *args: (step(*args)["loss"].item(), torch.ones(1, device="cuda:0"))
 counts = rehearse.count_step(load_config("tiny", ["train.device=cuda", "train.compile=false"]), 1)
 print(counts["host_syncs"], counts["host_copies"], counts["other_gpus_used"])
 """

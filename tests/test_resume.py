@@ -212,7 +212,7 @@ def test_a_copy_with_only_the_linked_checkpoints_resumes_from_them(links):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("model.n_experts", 6), ("train.optimizer", "lion"), ("parts.norm", "lp")]
+    ("key", "value"), [("model.n_experts", 6), ("train.precision", "fp8"), ("parts.norm", "lp")]
 )
 def test_a_setting_from_another_branch_is_named_and_is_no_damage(key, value):
     train("run", "--stop-after", 15).ok()

@@ -13,11 +13,17 @@ from scipy import stats
 
 from gpt.bench.timing import matmul_rate
 from gpt.bench.turns import Case, heats, run_heat
-from gpt.config import Config, ModelConfig, load_config
+from gpt.config import Config, ModelConfig
+from gpt.config.choice import PART_KEYS
+from gpt.config.loading import override_settings, read_settings
 from gpt.errors import UserError
-from gpt.model.build import CHOICES, check_choices, flops_per_token
 from gpt.model.layouts import SHAPE_KEYS
+from gpt.model.size import flops_per_token
+from gpt.parts.binding import available
+from gpt.parts.importer import run_code
 from gpt.training.devices.microbatch import even_sizes, rank_share
+from gpt.training.recipe import Recipe, Resolver
+from gpt.training.vetting import check_parts
 
 
 class Row(BaseModel):
@@ -60,16 +66,23 @@ def run_bench(
     rounds: int,
     seconds: float,
     trace: Path | None,
+    trust_code: bool = False,
 ) -> Bench:
     """Under torchrun every rank does this, and the processes that they start form the world."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    base = load_config(name, overrides)
-    grid = itertools.product(*(_sweep(sweep, base, ranks) for sweep in sweeps))
-    ours = [Case(load_config(name, [*overrides, *cell]), list(cell)) for cell in grid]
+    resolver = Resolver(trust_code)
+    base = resolver.resolve(read_settings(name, overrides))
+    ours: list[Case] = []
     peers: dict[Config, Case] = {}
-    for case in ours:
-        check_choices(case.config.model, name)
-        rank_share(case.config.train, ranks)
+    for cell in itertools.product(*(_sweep(sweep, base, ranks) for sweep in sweeps)):
+        settings = [
+            *read_settings(name, overrides),
+            *override_settings(map(_by_name, cell), "--sweep"),
+        ]
+        recipe = resolver.resolve(settings)
+        rank_share(recipe.config.train, ranks)
+        check_parts(recipe.config)
+        ours.append(case := Case(recipe.config, list(cell), recipe.code))
         for config in _peer_configs(case.config) if with_peer else ():
             case.peers.append(peers.setdefault(config, Case(config, case.settings, is_peer=True)))
 
@@ -96,11 +109,17 @@ def run_bench(
     )
 
 
-def _sweep(sweep: str, config: Config, ranks: int) -> list[str]:
+def _by_name(override: str) -> str:
+    """So that the config's own part keeps its options in a sweep over parts."""
+    key, _, value = override.partition("=")
+    return f"{key}.name={value}" if key in PART_KEYS.values() else override
+
+
+def _sweep(sweep: str, base: Recipe, ranks: int) -> list[str]:
     """KEY=A,B as overrides. A key alone stands for all its values, where they are few."""
     key, _, listed = (part.strip() for part in sweep.partition("="))
-    share = rank_share(config.train, ranks)
-    known: dict[str, Any] = {f"model.{name}": registry for name, registry in CHOICES.items()}
+    share, imported = rank_share(base.config.train, ranks), run_code(base.code)
+    known: dict[str, Any] = {key: available(kind, imported) for kind, key in PART_KEYS.items()}
     known |= dict.fromkeys(["train.compile", "train.deterministic"], ("false", "true"))
     known["train.microbatch_size"] = even_sizes(share)
     if not listed and key not in known:
@@ -111,9 +130,9 @@ def _sweep(sweep: str, config: Config, ranks: int) -> list[str]:
 def _peer_configs(config: Config) -> list[Config]:
     """Eager and compiled, with the same shape, batch and precision, and free to be unrepeatable."""
     shape = ModelConfig(**config.model.model_dump(include={*SHAPE_KEYS, "drop_rate"}))
-    free = {"deterministic": False, "loss_chunk": None}
+    free = {"deterministic": False, "loss_chunk": None, "optimizer": "adamw", "schedule": "cosine"}
     return [
-        config.updated(model=shape.model_dump(), train=free | {"compile": compiled})
+        config.updated(model=dict(shape), train=free | {"compile": compiled})
         for compiled in (False, True)
     ]
 

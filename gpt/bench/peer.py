@@ -12,6 +12,7 @@ from gpt.config import Config
 from gpt.model.layouts import gpt2_settings
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
+from gpt.training.loop.step import without_all_reduce
 
 
 class PeerObjective(nn.Module):
@@ -42,9 +43,8 @@ class PeerTrainer:
             self.objective = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
 
     def step(self, step: int, batch: Tensor, lr_factor: float) -> Tensor:
-        ddp = self.objective if isinstance(self.objective, DistributedDataParallel) else None
         for number, part in enumerate(self.device.upload(batch).chunk(self.count), 1):
-            with ddp.no_sync() if ddp and number < self.count else nullcontext():
+            with without_all_reduce(self.objective) if number < self.count else nullcontext():
                 with self.device.autocast():
                     loss = self.objective(part.clone())
                 self.scaler.scale(loss / self.count).backward()

@@ -15,11 +15,13 @@ import torch
 from gpt.config import Config
 from gpt.errors import UserError
 from gpt.model.build import build_model
+from gpt.parts.code import Code
 from gpt.training.devices.device import Device, open_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World, join_world
 from gpt.training.loop.step import OutOfMemoryError, Trainer, explain_failures
 from gpt.training.plan import Plan
+from gpt.training.recipe import bind_config
 
 MIN_PRODUCTS = 3
 LR_FACTOR = 0.01  # as in early warm-up, where no model blows up on random tokens
@@ -45,9 +47,9 @@ class StepTimer:
     Its answers are the slowest rank's, so that all ranks go on to ask for the same.
     """
 
-    def __init__(self, config: Config, is_peer: bool, trace: Path | None) -> None:
+    def __init__(self, config: Config, code: Code, is_peer: bool, trace: Path | None) -> None:
         self.pipe, theirs = SPAWN.Pipe()
-        self.process = SPAWN.Process(target=_serve, args=(theirs, config, is_peer, trace))
+        self.process = SPAWN.Process(target=_serve, args=(theirs, config, code, is_peer, trace))
         self.process.start()
         theirs.close()
 
@@ -78,8 +80,9 @@ class StepTimer:
         return answer
 
 
-def _serve(pipe: Connection, config: Config, is_peer: bool, trace: Path | None) -> None:
+def _serve(pipe: Connection, config: Config, code: Code, is_peer: bool, trace: Path | None) -> None:
     try:
+        config = bind_config(config, code)
         with join_world(config.train) as world, explain_failures(config, world):
             world = world.for_run(Plan.of(config))
             _take_turns(pipe, config, world, is_peer, trace)

@@ -10,6 +10,7 @@ from gpt.bench.timing import Start, StepTimer, Turn
 from gpt.config import Config
 from gpt.console import say
 from gpt.errors import RankLostError, UserError
+from gpt.parts.code import Code
 from gpt.training.loop.step import OutOfMemoryError
 
 TURN_SECONDS = 0.5
@@ -21,6 +22,7 @@ MAX_HEAT = 4  # rows whose weights and optimizers are in memory at once
 class Case:
     config: Config
     settings: list[str]
+    code: Code = field(default_factory=Code)
     is_peer: bool = False
     peers: list["Case"] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
@@ -51,7 +53,9 @@ def run_heat(cases: list[Case], heat: int, seconds: float, trace: Path | None) -
         for case in (case for case in cases if not case.error):
             if os.environ.get("RANK", "0") == "0":
                 say(" ".join(["Starting", case.name, *case.settings]))
-            timer = StepTimer(case.config, case.is_peer, trace if case is cases[0] else None)
+            timer = StepTimer(
+                case.config, case.code, case.is_peer, trace if case is cases[0] else None
+            )
             timers[case] = stack.enter_context(closing(timer))
             with _noting_failure(case):
                 case.starts.append(timer.start())

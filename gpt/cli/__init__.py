@@ -19,7 +19,7 @@ from gpt.cli.prepare import prepare
 from gpt.cli.studies import report, study
 from gpt.cli.train import train
 from gpt.console import printable, say
-from gpt.errors import UserError
+from gpt.errors import UserError, users_traceback
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -52,25 +52,30 @@ def main(command: click.Command = gptlab) -> None:
     with streams.guarded():
         try:
             command.main()
-        except UserError as error:
-            _fail(str(error), error.exit_status)
-        except OSError as error:
-            is_full = error.errno in NO_ROOM or "No usable temporary directory" in str(error)
-            if error.filename is None and not is_full:
-                raise
-            what = error.filename or "Cannot write"
-            _fail(f"{what}: {error.strerror}. Check the path, its permissions and its disk.", 2)
+        except Exception as error:
+            if shown := users_traceback(error):
+                _fail("your code raised the exception above.", UserError.exit_status, shown)
+            if isinstance(error, UserError):
+                _fail(str(error), error.exit_status)
+            if isinstance(error, OSError) and (error.filename is not None or _is_full(error)):
+                what = error.filename or "Cannot write"
+                _fail(f"{what}: {error.strerror}. Check the path, its permissions and its disk.", 2)
+            raise
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def _is_full(error: OSError) -> bool:
+    return error.errno in NO_ROOM or "No usable temporary directory" in str(error)
+
+
+def _fail(message: str, status: int, traceback: str = "") -> NoReturn:
     """Say it once per machine, however many ranks have met it."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if not error_file.is_absolute() or not error_file.parent.is_dir():
-        say(f"Error: {message}")
+        say(f"{traceback}Error: {message}")
         sys.exit(status)
 
     # torchrun gives the ranks of one attempt neighbouring folders.
-    line, earlier = printable(f"Error: {message}"), b""
+    line, earlier = printable(f"{traceback}Error: {message}"), b""
     with ExitStack() as stack:
         with suppress(UserError, OSError):  # on a full disk, every rank says it
             said = stack.enter_context(files.lock(error_file.parents[1] / "gptlab-errors"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gpt import console, files
-from gpt.cli.common import Number, Whole, echo, echo_table, json_option, set_option
+from gpt.cli.common import Number, Whole, echo, echo_table, json_option, set_option, trust_option
 from gpt.errors import UserError
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     help="Write a profiler trace of one step of the first row, for Perfetto.",
 )
 @json_option
+@trust_option
 def bench(
     name: str,
     overrides: tuple[str, ...],
@@ -49,6 +50,7 @@ def bench(
     seconds: float | None,
     trace: Path | None,
     as_json: bool,
+    trust_code: bool,
 ) -> None:
     """Time the training step, and measure its memory.
 
@@ -67,7 +69,14 @@ def bench(
     if seconds is None:
         seconds = 20 if vs else 8
     result = run_bench(
-        name, overrides, sweeps, with_peer=bool(vs), rounds=rounds, seconds=seconds, trace=trace
+        name,
+        overrides,
+        sweeps,
+        with_peer=bool(vs),
+        rounds=rounds,
+        seconds=seconds,
+        trace=trace,
+        trust_code=trust_code,
     )
     if os.environ.get("RANK", "0") != "0":
         return

@@ -29,6 +29,12 @@ set_option = click.option(
     help="Override a setting, as in train.seed=1. Repeatable.",
 )
 
+trust_option = click.option(
+    "--trust-code",
+    is_flag=True,
+    help="Run code that came with a model or a run, though you have not trained with it here.",
+)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 
 

@@ -1,10 +1,11 @@
 """gptlab eval, sample, export and upload: the commands that take a MODEL"""
 
+import os
 from pathlib import Path
 
 import click
 
-from gpt.cli.common import FOLDER, Number, Whole, echo, echo_fields, json_option
+from gpt.cli.common import FOLDER, Number, Whole, echo, echo_fields, json_option, trust_option
 from gpt.console import printable
 from gpt.errors import UserError
 
@@ -36,6 +37,7 @@ device_option = click.option(
     help="Default: the run's own, and fp32 for other models.",
 )
 @json_option
+@trust_option
 def evaluate(
     model: str,
     folder: Path,
@@ -45,26 +47,20 @@ def evaluate(
     device: str,
     precision: str | None,
     as_json: bool,
+    trust_code: bool,
 ) -> None:
     """Measure a model's loss on held-out tokens.
 
     It takes the test slice of the dataset in DIR, alone or under torchrun.
     """
-    from gpt.config import TrainConfig
     from gpt.inference.loading import load_model
-    from gpt.records.checkpoint import newest_manifest
-    from gpt.records.run_folder import RunFolder
-    from gpt.training.devices.world import join_world
-    from gpt.training.evaluate import evaluate, own_precision
+    from gpt.training.evaluate import evaluate_model
 
-    run = newest_manifest(RunFolder(like)) if like else None
-    if like and not run:
-        raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
-    loaded = load_model(model)
-    how = {"device": device, "precision": precision or own_precision(loaded), "compile": False}
-    with join_world(TrainConfig.model_validate(how)) as world:
-        result = evaluate(loaded, folder, world, like=run, start=start, tokens=tokens)
-    if world.rank > 0:
+    loaded = load_model(model, trust_code=trust_code)
+    result = evaluate_model(
+        loaded, folder, like=like, start=start, tokens=tokens, device=device, precision=precision
+    )
+    if os.environ.get("RANK", "0") != "0":
         return
     if as_json:
         echo(result.model_dump_json(indent=2))
@@ -95,6 +91,7 @@ def evaluate(
 )
 @click.option("--seed", type=Whole(0), default=0, show_default=True)
 @device_option
+@trust_option
 def sample(
     model: str,
     prompt: str,
@@ -104,6 +101,7 @@ def sample(
     top_p: float,
     seed: int,
     device: str,
+    trust_code: bool,
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
     from gpt.config import TrainConfig
@@ -114,7 +112,7 @@ def sample(
 
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise UserError("--prompt is not UTF-8 text. Convert it, with iconv for example.")
-    loaded = load_model(model)
+    loaded = load_model(model, trust_code=trust_code)
     tokenizer = load_tokenizer(loaded.tokenizer)
     target = choose_device(TrainConfig.model_validate({"device": device, "compile": False})).target
     how = Sampling(max_tokens, temperature, top_k, top_p, seed)
@@ -128,12 +126,14 @@ def sample(
 @click.argument("model")
 @click.option("--out", type=FOLDER, required=True, help="The folder to make.")
 @click.option("--overwrite", is_flag=True, help="Replace an export that is already in the folder.")
-def export(model: str, out: Path, overwrite: bool) -> None:
+@trust_option
+def export(model: str, out: Path, overwrite: bool, trust_code: bool) -> None:
     """Write a Hugging Face model folder, with a model card."""
     from gpt.hub.export import export
     from gpt.inference.loading import load_model
 
-    remote_code = export(load_model(model), out, out.resolve().name, overwrite=overwrite)
+    loaded = load_model(model, trust_code=trust_code)
+    remote_code = export(loaded, out, out.resolve().name, overwrite=overwrite)
     arguments = repr(str(out)) + ", trust_remote_code=True" * remote_code
     echo(f"Load it with AutoModelForCausalLM.from_pretrained({arguments})")
 
@@ -146,10 +146,14 @@ def export(model: str, out: Path, overwrite: bool) -> None:
 @click.option(
     "--overwrite", is_flag=True, help="Replace files that are not gptlab's, or are newer."
 )
-def upload(model: str, repo_id: str, public: bool, with_state: bool, overwrite: bool) -> None:
+@trust_option
+def upload(
+    model: str, repo_id: str, public: bool, with_state: bool, overwrite: bool, trust_code: bool
+) -> None:
     """Export a model and push it to the Hub, privately by default."""
     from gpt.hub.upload import upload
     from gpt.inference.loading import load_model
 
-    loaded = load_model(model)
-    echo(upload(loaded, repo_id, public=public, with_state=with_state, overwrite=overwrite))
+    loaded = load_model(model, trust_code=trust_code)
+    flags = {"public": public, "with_state": with_state, "overwrite": overwrite}
+    echo(upload(loaded, repo_id, **flags, trust_code=trust_code))

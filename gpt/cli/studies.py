@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gpt import console
-from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, set_option
+from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, set_option, trust_option
 from gpt.training.loop.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ UNFINISHED_STATUS = 1
     "--parallel", type=Whole(1, 1024), default=1, help="Runs at once, on separate GPUs or cores."
 )
 @click.option("--dry-run", is_flag=True, help="Print the study's size. Needs no data and no GPU.")
+@trust_option
 @outliving_the_terminal()
 def study(
     name: str,
@@ -37,6 +38,7 @@ def study(
     ranks: int,
     parallel: int,
     dry_run: bool,
+    trust_code: bool,
 ) -> None:
     """Train arms times seeds, and tell effects from noise.
 
@@ -47,11 +49,12 @@ def study(
 
     out = out or Path("studies", name_of(name, STUDIES))
 
+    from gpt.config.loading import override_settings
     from gpt.study.design import load_study
     from gpt.study.run import run_study
     from gpt.study.write_up import notes, verdict_table
 
-    design = load_study(name, out, overrides)
+    design = load_study(name, out, override_settings(overrides), trust_code=trust_code)
     if dry_run:
         _print_plan(design, ranks)
         return

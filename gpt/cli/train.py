@@ -9,8 +9,15 @@ from typing import TYPE_CHECKING
 import click
 
 from gpt import console
-from gpt.cli.common import DIVERGED_STATUS, FOLDER, Whole, echo, echo_fields, set_option
-from gpt.errors import UserError
+from gpt.cli.common import (
+    DIVERGED_STATUS,
+    FOLDER,
+    Whole,
+    echo,
+    echo_fields,
+    set_option,
+    trust_option,
+)
 from gpt.files import check_name
 from gpt.training.loop.signals import outliving_the_terminal
 
@@ -32,6 +39,7 @@ if TYPE_CHECKING:
     help="Save at this step and stop, with the schedule unchanged. 0 saves the initial weights.",
 )
 @click.option("--dry-run", is_flag=True, help="Print the run's size. Needs no data and no GPU.")
+@trust_option
 @outliving_the_terminal()
 def train(
     name: str,
@@ -40,31 +48,34 @@ def train(
     run_dir: Path | None,
     stop_after: int | None,
     dry_run: bool,
+    trust_code: bool,
 ) -> None:
     """Train a model, or carry on training it, alone or under torchrun.
 
     CONFIG is a YAML file or a shipped name (see `gptlab configs`). DATASETS is the folder in which
     token files are kept.
     """
-    from gpt.config import load_config
+    from gpt.config.loading import build_config, read_settings
     from gpt.config.shipped import name_of
 
-    config = load_config(name, overrides)  # before torch, so that a typo is answered at once
+    settings = read_settings(name, overrides)
+    config = build_config(settings)  # before torch, so that a typo is answered at once
 
-    from gpt.model.build import check_choices
     from gpt.records.run_folder import RunFolder
     from gpt.training import run
     from gpt.training.devices.world import join_world
+    from gpt.training.recipe import Resolver
 
-    check_choices(config.model, name)
     if dry_run:
-        _print_plan(config)
+        _print_plan(Resolver(trust_code).resolve(settings).config)
         return
 
     folder = RunFolder(run_dir or Path("runs", name_of(name)))
     check_name(folder.path)
     with join_world(config.train) as world:
-        report = run.train(config, datasets, folder, world, stop_after)
+        report = run.train(
+            settings, datasets, folder, world, stop_after=stop_after, trust_code=trust_code
+        )
         if world.rank == 0:
             _print_ending(report, folder, stop_after)
     if report.status == "diverged":
@@ -74,9 +85,11 @@ def train(
 def _print_plan(config: "Config") -> None:
     from gpt.training.devices.microbatch import even_sizes, rank_share
     from gpt.training.plan import Plan
-    from gpt.training.start import inherit
+    from gpt.training.vetting import check_parts
 
-    plan = Plan.of(config := inherit(config))
+    for remark in check_parts(config):
+        console.say(remark)
+    plan = Plan.of(config)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     share, most = rank_share(config.train, ranks), config.train.microbatch_size
     if most == "auto":
@@ -128,7 +141,7 @@ def _print_samples(checkpoint: Path) -> None:
             prompt + "".join(stream_text(loaded.model, tokenizer, prompt, Sampling(tokens, 0.7)))
             for prompt in ("The", "If the", "This")
         ]
-    except UserError:  # training never downloads a vocabulary, and samples are only a courtesy
+    except Exception:  # training never downloads a vocabulary, and samples are only a courtesy
         echo("\nFor samples, use `gptlab sample`.")
     else:
         echo("\nSamples\n" + textwrap.indent("\n".join(" ".join(s.split()) for s in lines), "  "))

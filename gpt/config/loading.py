@@ -1,11 +1,14 @@
 """Build a Config from a file, the files that it extends, and overrides."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from pydantic import ValidationError
 
+from gpt.config.choice import PART_KEYS
 from gpt.config.schema import Config, ConflictError
 from gpt.config.shipped import find
 from gpt.config.values import Section
@@ -25,7 +28,11 @@ class Setting(NamedTuple):
 
 def load_config(name: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Load a shipped config or a file. Each override is `KEY=VALUE`."""
-    return build_config([*file_settings(find(str(name))), *override_settings(overrides)])
+    return build_config(read_settings(name, overrides))
+
+
+def read_settings(name: str | Path, overrides: Iterable[str] = ()) -> list[Setting]:
+    return [*file_settings(find(str(name))), *override_settings(overrides)]
 
 
 def file_settings(path: Path, children: tuple[Path, ...] = ()) -> list[Setting]:
@@ -37,24 +44,36 @@ def file_settings(path: Path, children: tuple[Path, ...] = ()) -> list[Setting]:
     if len(children) > MAX_EXTENDS:
         raise UserError(f"{chain[0]}: extends goes past the limit of {MAX_EXTENDS} files.")
 
-    settings = {setting.key: setting for setting in flatten(read_yaml(path), str(path))}
-    if (parent := settings.pop("extends", None)) is None:
-        return list(settings.values())
+    return tree_settings(read_yaml(path), str(path), chain)
+
+
+def tree_settings(
+    tree: Mapping[str, Any], origin: str, chain: tuple[Path, ...] = ()
+) -> list[Setting]:
+    """The last of `chain` is the file that it is from, if any."""
+    path = chain[-1] if chain else None
+    settings = flatten(tree, origin, path.parent if path else Path())
+    if (parent := next((s for s in settings if s.key == "extends"), None)) is None:
+        return settings
     if not isinstance(parent.value, str):
-        raise UserError(f"{path}: extends should be the name or path of one config.")
-    return [*file_settings(find(parent.value, named_in=path), chain), *settings.values()]
+        raise UserError(f"{origin}: extends should be the name or path of one config.")
+    settings.remove(parent)
+    return [*file_settings(find(parent.value, named_in=path), chain), *settings]
 
 
-def override_settings(overrides: Iterable[str]) -> Iterator[Setting]:
+def override_settings(overrides: Iterable[str], option: str = "--set") -> Iterator[Setting]:
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
-            raise UserError(f"--set {override}: write KEY=VALUE, as in train.seed=1.")
-        yield from flatten({key: parse_yaml(value.strip(), f"--set {key}")}, "--set")
+            raise UserError(f"{option} {override}: write KEY=VALUE, as in train.seed=1.")
+        yield from flatten({key: parse_yaml(value.strip(), f"{option} {key}")}, option)
 
 
-def flatten(tree: Mapping[str, Any], origin: str) -> list[Setting]:
-    """Nested and dotted keys mean the same, in any letter case."""
+def flatten(tree: Mapping[str, Any], origin: str, folder: Path = Path()) -> list[Setting]:
+    """Nested and dotted keys mean the same, in any letter case.
+
+    Each of the `imports`, which are relative to `folder`, becomes a setting of its own.
+    """
 
     def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[Setting]:
         for name, value in tree.items():
@@ -62,21 +81,60 @@ def flatten(tree: Mapping[str, Any], origin: str) -> list[Setting]:
             if isinstance(value, Mapping):
                 yield from leaves(value, f"{key}.")
             elif value is not None or key not in Config.model_fields:  # an empty section is fine
-                yield Setting(key, value, origin)
+                yield Setting(key, str(value) if isinstance(value, Path) else value, origin)
 
     settings: dict[str, Setting] = {}
     for setting in leaves(tree, ""):
         if settings.setdefault(setting.key, setting) is not setting:
             raise UserError(f"{origin}: duplicate key {setting.key}. Keep one of the two.")
-    return list(settings.values())
+    imports = settings.pop("imports").value if "imports" in settings else []
+    names = imports if isinstance(imports, list | tuple) else [imports]
+    if not all(isinstance(name, str | Path) for name in names):
+        raise UserError(f"{origin}: imports should list Python files, as in [my_parts.py].")
+    paths = (str((folder / os.path.expanduser(name)).absolute()) for name in names)  # noqa: PTH111
+    return [*settings.values(), *(Setting("imports", path, origin) for path in paths)]
+
+
+def part_key(key: str) -> str | None:
+    """model.norm_type for itself, and for its name and each of its options."""
+    return next((k for k in PART_KEYS.values() if f"{key}.".startswith(f"{k}.")), None)
+
+
+def names_a_part(setting: Setting) -> bool:
+    return part_key(setting.key) == setting.key.removesuffix(".name")
+
+
+def _fold_parts(settings: list[Setting]) -> list[Setting]:
+    """Keep the name of each part that is chosen in the end, and the options that are meant for it.
+
+    An option is meant for the part that is named beside it, or else before it.
+    """
+    folded = [setting for setting in settings if not part_key(setting.key)]
+    for key in dict.fromkeys(filter(None, (part_key(setting.key) for setting in settings))):
+        own = [setting for setting in settings if part_key(setting.key) == key]
+        default = Setting(key, attrgetter(key)(Config()), own[0].origin)
+        last = [default, *filter(names_a_part, own)][-1]
+        folded.append(last._replace(key=f"{key}.name"))
+        for index, option in enumerate(own):
+            if names_a_part(option):
+                continue
+            before = list(filter(names_a_part, reversed(own[:index])))
+            beside = [s for s in [*before, *own[index:]] if s.origin == option.origin]
+            owner = next(filter(names_a_part, [*beside, *before]), last)
+            # A name alone takes the part's defaults, and `name:` among options adds to them.
+            is_repeated = last.key != key and str(owner.value).lower() == str(last.value).lower()
+            if owner is last or is_repeated:
+                folded.append(option)
+    return folded
 
 
 def build_config(settings: list[Setting]) -> Config:
-    """Later settings win."""
+    """Later settings win, and imports add up. A part's options are not checked yet."""
     known = list(_keys(Config))
-    tree: dict[str, Any] = {}
-    for key, value, origin in settings:
-        if key not in known:
+    imports = [setting.value for setting in settings if setting.key == "imports"]
+    tree: dict[str, Any] = {"imports": list(dict.fromkeys(imports))}
+    for key, value, origin in _fold_parts([s for s in settings if s.key != "imports"]):
+        if key not in known and not part_key(key):
             misplaced = [k for k in known if k.split(".")[-1] == key.split(".")[-1]]
             hint = suggest(key, [*known, "extends"])
             hint = f"Did you mean {' or '.join(misplaced)}?" if misplaced else hint
@@ -128,7 +186,9 @@ def _explain(error: ValidationError, settings: list[Setting]) -> UserError:
         keys, sentence = cause.keys, str(cause)
     # A missing key has no setting of its own, so one from its section is blamed.
     nearby = [s for s in settings if key.startswith(s.key.rpartition(".")[0])]
-    culprits = [s for s in settings if s.key in keys] or nearby or settings
+    culprits = (
+        [s for s in settings if s.key in keys or part_key(s.key) in keys] or nearby or settings
+    )
     return UserError(f"{culprits[-1].origin}: {sentence}")
 
 

@@ -5,13 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from gpt.config.choice import PART_KEYS, Choice, chosen
 from gpt.config.values import (
     AnyCase,
     Budget,
     Count,
     CountOrAuto,
-    Name,
     NotNegative,
+    Part,
     Positive,
     Section,
     Share,
@@ -21,6 +22,7 @@ from gpt.config.values import (
 )
 
 VOCAB_SIZES = {"gpt2": 50_257, "bytes": 257}
+LEFT_OUT = "left out"
 
 # Marks a setting that may differ when a run is resumed: it changes at most the rounding.
 FREE: Any = Field(json_schema_extra={"free": True})
@@ -53,7 +55,15 @@ class ModelConfig(Section):
     """Give the blocks' other linear layers a bias."""
     tie_weights: bool = False
     """Use the token embeddings as the head. Best with `init: gpt2`."""
-    norm_type: Name = "handrolled_layernorm"
+    embedding: Part = Choice("table")
+    """From token ids to vectors: a `table`."""
+    block: Part = Choice("standard")
+    """`standard` is attention and then a feed-forward network, each after a norm."""
+    attention: Part = Choice("softmax")
+    """`softmax` attention with several heads."""
+    head: Part = Choice("linear")
+    """From vectors to logits: `linear`, without a bias."""
+    norm_type: Part = Choice("handrolled_layernorm")
     """One of the [norms](norms.md)."""
     norm_eps: Positive = 1e-5
     """Added inside the norm's square root."""
@@ -61,15 +71,15 @@ class ModelConfig(Section):
     """`pre` is x + F(Norm(x)), and `peri` is x + Norm(F(Norm(x)))."""
     qk_norm: bool = False
     """Put each head's queries and keys through an RMSNorm, whatever the `norm_type`."""
-    positions: Name = "learned"
+    positions: Part = Choice("learned")
     """`learned` embeddings, or `rotary`."""
     rotary_base: Annotated[float, Field(gt=1)] = 10_000.0
     """About the longest rotary wavelength, over 2π."""
-    feed_forward: Name = "gelu"
+    feed_forward: Part = Choice("gelu")
     """`gelu`, `squared_relu` or `swiglu`, each with about as many weights."""
     logit_cap: Positive | None = None
     """Turn each logit z into cap × tanh(z / cap)."""
-    init: Name = "pytorch"
+    init: Part = Choice("pytorch")
     """How weights start: `pytorch` or `gpt2`."""
     zero_init: bool = False
     """Start the two projections into the residual stream at zero."""
@@ -79,7 +89,7 @@ class ModelConfig(Section):
         return self.emb_dim // self.n_heads
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
+    def _parts_fit(self) -> Self:
         if self.emb_dim % self.n_heads:
             fits = [n for n in range(1, 65) if self.emb_dim % n == 0]
             raise ConflictError(
@@ -93,6 +103,13 @@ class ModelConfig(Section):
                 f"model.positions is rotary, which needs heads of an even width, not "
                 f"{self.head_dim}. Change model.emb_dim or model.n_heads.",
                 "model.positions",
+            )
+        if self.tie_weights and self.head != Choice("linear"):
+            raise ConflictError(
+                f"model.tie_weights makes the embeddings the head, so model.head ({self.head}) "
+                "would not be used. Leave one of them out.",
+                "model.tie_weights",
+                "model.head",
             )
         return self
 
@@ -136,10 +153,10 @@ class TrainConfig(Section):
     """Sequences per step, over all ranks."""
     microbatch_size: Annotated[CountOrAuto, FREE] = 12
     """The most sequences that one rank takes at once, or [`auto`](performance.md#microbatches)."""
-    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
+    optimizer: Part = Choice("adamw")
     """`adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     learning_rate: NotNegative = 1.4e-3
-    """AdamW's peak rate."""
+    """The peak rate of AdamW, or of your own optimizer."""
     embedding_learning_rate: NotNegative | None = None
     """The peak rate of the embeddings, and so of a tied head. Left out: `learning_rate`."""
     head_learning_rate: NotNegative | None = None
@@ -148,7 +165,7 @@ class TrainConfig(Section):
     """Muon's peak rate."""
     muon_momentum: ShareBelowOne = 0.95
     """Muon's Nesterov momentum."""
-    schedule: Annotated[Literal["cosine", "warmup_hold_decay"], AnyCase] = "cosine"
+    schedule: Part = Choice("cosine")
     """After the warm-up: half a `cosine`, or for `warmup_hold_decay` a hold and a straight fall."""
     decay_fraction: Share = 0.4
     """The share of steps over which `warmup_hold_decay` falls."""
@@ -202,6 +219,8 @@ class Config(Section):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     wandb: WandbConfig = WandbConfig()
+    imports: tuple[str, ...] = ()
+    """The Python files that register the user's own parts."""
 
     @model_validator(mode="after")
     def _vocabulary_follows_tokenizer(self) -> Self:
@@ -212,19 +231,36 @@ class Config(Section):
             self.__dict__["model"] = sized
         return self
 
-    def updated(self, **sections: Mapping[str, Any]) -> Self:
+    @property
+    def sections(self) -> dict[str, Section]:
+        return {name: value for name, value in self if isinstance(value, Section)}
+
+    @property
+    def choices(self) -> dict[str, Choice]:
+        """By kind of part."""
+        sections = {kind: key.partition(".")[0] for kind, key in PART_KEYS.items()}
+        return {kind: chosen(getattr(self, name), kind) for kind, name in sections.items()}
+
+    def updated(self, **changes: Mapping[str, Any]) -> Self:
         """A copy with some keys changed, as in `config.updated(train={"seed": 1})`."""
-        values = self.model_dump()
-        for name, changes in sections.items():
-            values[name].update(changes)
-        return self.model_validate(values)
+        values = {name: {**dict(s), **changes.get(name, {})} for name, s in self.sections.items()}
+        return self.model_validate(values | {"imports": self.imports})
 
     def differences(self, other: Self) -> dict[str, tuple[Any, Any]]:
         """The keys that would make `other` another experiment, with both values."""
-        ours, theirs = self.model_dump(), other.model_dump()
-        return {
-            f"{name}.{key}": (ours[name][key], theirs[name][key])
-            for name, section in self
-            for key, field in type(section).model_fields.items()
-            if not field.json_schema_extra and ours[name][key] != theirs[name][key]
+        ours, theirs = self.fixed_settings(), other.fixed_settings()
+        pairs = {key: (ours.get(key, LEFT_OUT), theirs.get(key, LEFT_OUT)) for key in ours | theirs}
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """The settings that are not free. Each of a part's options is one."""
+        settings = {
+            f"{name}.{key}": value
+            for name, section in self.sections.items()
+            for key, value in section.model_dump().items()
+            if not type(section).model_fields[key].json_schema_extra
         }
+        for key in PART_KEYS.values():
+            choice = Choice.read(settings[key])
+            settings |= {key: str(choice)} | {f"{key}.{k}": v for k, v in choice.options.items()}
+        return settings

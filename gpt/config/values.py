@@ -3,7 +3,18 @@
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+)
+from pydantic_core import to_jsonable_python
+
+from gpt.config.choice import Choice
 
 
 class Section(BaseModel):
@@ -47,8 +58,13 @@ def _switch(value: Any) -> Any:
         raise ValueError("should be auto, true or false") from None
 
 
+def _write_choice(choice: Choice) -> Any:
+    name = str(choice)
+    return {"name": name, **to_jsonable_python(choice.options)} if choice.options else name
+
+
 AnyCase = BeforeValidator(_lower)
-Name = Annotated[str, AnyCase]
+Part = Annotated[Choice, PlainValidator(Choice.read), PlainSerializer(_write_choice)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(whole_number)]
 Positive = Annotated[float, Field(gt=0)]

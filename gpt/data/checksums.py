@@ -1,10 +1,8 @@
 """The checksum of every token in a file, which is read only when the file may have changed."""
 
 import hashlib
-import os
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from gpt import files
 from gpt.console import say, size
@@ -18,8 +16,9 @@ QUIET_BYTES = 2**30
 
 def full_checksum(file: TokenFile) -> str:
     """Of the processes on a machine, one reads the file while the rest wait for its answer."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    entry = home / "gptlab/checksums" / hashlib.sha256(bytes(file.path.resolve())).hexdigest()
+    entry = (
+        files.cache_folder() / "checksums" / hashlib.sha256(bytes(file.path.resolve())).hexdigest()
+    )
     with ExitStack() as stack:
         with suppress(UserError):  # without a cache, every start reads the file
             stack.enter_context(files.lock(entry.with_suffix(".lock")))

@@ -1,25 +1,22 @@
 """The form that a model takes in transformers: a stock class where it is one exactly."""
 
-import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gpt.config import ModelConfig
-from gpt.model.feed_forward import hidden_width
+from gpt.config.choice import NETWORK_KINDS, Choice, chosen
+from gpt.errors import UserError
 from gpt.model.layouts import GPT2, LLAMA, SHAPE_KEYS, Weights, gpt2_settings, with_zero_biases
+from gpt.model.registry import factory_of, is_ours
 from gpt.model.transformer import GPT
+from gpt.parts.checks import is_incremental
+from gpt.parts.code import Code, module_name
+from gpt.parts.extract import link_parts, our_source, users_sources
+from gpt.parts.importer import run_code
+from gpt.parts.linker import Linker
 
 CODE_FILE = "modeling_gptlab.py"
-# In order of dependence. Between them they may import only each other, and ModelConfig as a type.
-BUNDLED = (
-    "model/norms.py",
-    "model/positions.py",
-    "model/attention.py",
-    "model/feed_forward.py",
-    "model/transformer.py",
-    "hub/remote_code.py",
-)
 # Keys that any class can hold, or that do not change what the weights compute.
 NEUTRAL_KEYS = {*SHAPE_KEYS, "drop_rate", "init", "zero_init", "qkv_bias", "bias", "rotary_base"}
 
@@ -31,19 +28,28 @@ class Architecture:
     code: str | None = None
 
 
-def architecture(model: GPT) -> Architecture:
+def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
+    """The stock class that its config describes, and then its own, for where that class is wrong.
+
+    It is wrong after an edit to our own modules, which only the logits can show.
+    """
     config, weights = model.config, dict(model.state_dict())
-    if _is_only(config, norm_type=("handrolled_layernorm", "pytorch_layernorm")):
-        return _as_gpt2(config, weights)
+    if _is_only(config, norm_type=_plain("handrolled_layernorm", "pytorch_layernorm")):
+        yield _as_gpt2(config, weights)
     if _is_only(
         config,
-        norm_type=("handrolled_rmsnorm", "pytorch_rmsnorm"),
-        positions=("rotary",),
-        feed_forward=("swiglu",),
+        norm_type=_plain("handrolled_rmsnorm", "pytorch_rmsnorm"),
+        positions=_plain("rotary"),
+        feed_forward=_plain("swiglu"),
         qk_norm=(False,) if config.bias else (False, True),  # Qwen3's feed-forward has no bias
     ):
-        return _as_llama(config, weights)
-    return _as_remote_code(config, weights)
+        yield _as_llama(config, weights)
+    yield _as_remote_code(config, weights, code)
+
+
+def _plain(*names: str) -> tuple[Choice, ...]:
+    """Without options."""
+    return tuple(map(Choice, names))
 
 
 def _is_only(config: ModelConfig, **allowed: tuple[object, ...]) -> bool:
@@ -63,13 +69,14 @@ def _as_gpt2(config: ModelConfig, weights: Weights) -> Architecture:
 
 def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
     family, attention_bias = "Qwen3" if config.qk_norm else "Llama", config.bias or config.qkv_bias
+    hidden = (t.size(1) for name, t in weights.items() if name.endswith("forward.out.weight"))
     settings = {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context_length,
         "hidden_size": config.emb_dim,
-        "intermediate_size": hidden_width(config),
+        "intermediate_size": next(hidden, 0),
         "num_hidden_layers": config.n_layers,
         "num_attention_heads": config.n_heads,
         "num_key_value_heads": config.n_heads,
@@ -85,7 +92,7 @@ def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
     return Architecture(settings, LLAMA.write(weights))
 
 
-def _as_remote_code(config: ModelConfig, weights: Weights) -> Architecture:
+def _as_remote_code(config: ModelConfig, weights: Weights, code: Code) -> Architecture:
     module = CODE_FILE.removesuffix(".py")
     settings = {
         "model_type": "gptlab",
@@ -94,21 +101,27 @@ def _as_remote_code(config: ModelConfig, weights: Weights) -> Architecture:
             "AutoConfig": f"{module}.GptlabConfig",
             "AutoModelForCausalLM": f"{module}.GptlabForCausalLM",
         },
+        "is_incremental": is_incremental(config),
     }
     renamed = {f"model.{name}": tensor for name, tensor in weights.items()}
-    return Architecture(settings | config.model_dump(), renamed, _bundle())
+    return Architecture(settings | config.model_dump(), renamed, _bundle(config, code))
 
 
-def _bundle() -> str:
-    """The model's own source as one file, so that an export cannot drift from what was trained."""
-    imports: dict[str, None] = {}
-    bodies = []
-    for name in BUNDLED:
-        source = (Path(__file__).parents[1] / name).read_text("utf-8")
-        heads = [n for n in ast.parse(source).body if isinstance(n, ast.Import | ast.ImportFrom)]
-        lines = map(ast.unparse, heads)
-        imports |= dict.fromkeys(line for line in lines if not line.startswith("from gpt."))
-        bodies.append("\n".join(source.splitlines()[heads[-1].end_lineno :]).strip())
-    head = '"""A gptlab model. It needs only torch and transformers."""\n\n'
-    head += "\n".join(["from __future__ import annotations\n", *imports])
-    return "\n\n\n".join([head, *bodies]) + "\n"
+def _bundle(config: ModelConfig, code: Code) -> str:
+    """The source of the parts that the model uses, as one file that needs no gptlab."""
+    parts = {}
+    for kind in NETWORK_KINDS:
+        choice = chosen(config, kind)
+        if not is_ours(kind, choice) and (kind, choice) not in run_code(code):
+            raise UserError(
+                f"The run has no copy of the {kind} {choice}, which was defined in Python and "
+                "could not be written down. Put it in a file under `imports`, and train again."
+            )
+        parts[kind, str(choice)] = factory_of(kind, choice)
+
+    users = users_sources(code)
+    stand_ins = {"gpt.config.schema.ModelConfig": "gpt.hub.remote_code.Settings"}
+    linker = Linker(lambda module: users(module) or our_source(module), stand_ins)
+    linker.link("gpt.hub.remote_code", "GptlabForCausalLM")
+    lines = link_parts(linker, parts, [*map(module_name, code.files), "gpt.model.norms"])
+    return linker.text("A gptlab model. It runs without gptlab.", lines)

@@ -5,11 +5,13 @@ from typing import Any
 
 import yaml
 
+from gpt.config.choice import NETWORK_KINDS
 from gpt.data.builtin import BUILTIN_DATASETS
 from gpt.hub.privacy import without_private
 from gpt.hub_client import HUB_ID
 from gpt.inference.loading import LoadedModel
-from gpt.model.build import count_parameters
+from gpt.model.size import count_parameters
+from gpt.parts.extract import PARTS_FILE
 from gpt.records import markdown
 from gpt.records.charts import draw_metric
 from gpt.records.checkpoint import METRICS_FILE
@@ -36,7 +38,8 @@ def write_card(folder: Path, loaded: LoadedModel, name: str, *, remote_code: boo
         "tags": ["gptlab"],
     }
     if loaded.manifest:
-        recipe = without_private(loaded.manifest).config.model_dump(exclude={"wandb"})
+        recipe = without_private(loaded.manifest).config.model_dump(exclude={"wandb", "imports"})
+        recipe |= {"imports": [PARTS_FILE]} if (folder / PARTS_FILE).exists() else {}
         metadata |= _provenance(name, recipe, report)
         training = _training(folder, loaded, recipe, report)
     else:
@@ -94,6 +97,11 @@ def _training(
     facts.setdefault("Test loss", "not measured for this checkpoint")
     launcher = f"torchrun --nproc_per_node={report.ranks} " if report and report.ranks > 1 else ""
     early = "" if report and report.status == "completed" else f" --stop-after {len(history)}"
+    code = loaded.manifest.code if loaded.manifest else None
+    absent = [kind for kind in (code.own_kinds if code else []) if kind not in NETWORK_KINDS]
+    if absent:
+        facts["Not included"] = f"the author's own {' and '.join(absent)}, which the recipe needs"
+    early += " --trust-code" if "imports" in recipe else ""
     return [
         markdown.table(["Result", "Value"], [("Data", dataset + origin), *facts.items()]),
         f"![Loss]({CHART})" if history else "",

@@ -2,24 +2,37 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from gpt import files
+from gpt.config.choice import NETWORK_KINDS, chosen
 from gpt.data.tokenizer import END_OF_TEXT, byte_spellings, gpt2_file, load_tokenizer
 from gpt.errors import UserError
-from gpt.hub.architectures import CODE_FILE, architecture
+from gpt.hub.architectures import CODE_FILE, Architecture, architectures
 from gpt.hub.card import write_card
 from gpt.hub.ownership import CONFIG_FILE, EXPORT_FILES, our_files, sign
+from gpt.hub.verify import fault_in_transformers
 from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
 from gpt.inference.loading import LoadedModel
-from gpt.model.weights import save_tensors
+from gpt.model.outputs import record_outputs
+from gpt.model.weights import Header, save_tensors
+from gpt.parts.extract import extract
+from gpt.parts.trust import remember, unknown_files
 
 
 def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False) -> bool:
     """`name` is what the card calls the model. Returns whether loading it needs remote code."""
     out = out.resolve()
     old = _check_replaceable(out, loaded, overwrite)
-    config, form = loaded.model.config, architecture(loaded.model)
-    note = {"format": EXPORT_FORMAT, "model": config.model_dump(), "tokenizer": loaded.tokenizer}
+    model, config = loaded.model, loaded.model.config
+    parts = extract(loaded.code, ((kind, chosen(config, kind)) for kind in NETWORK_KINDS))
+    header = Header(
+        format=EXPORT_FORMAT,
+        model=config,
+        tokenizer=loaded.tokenizer,
+        seed=model.seed,
+        outputs=record_outputs(model),
+    )
     with files.new_folder(out, old) as folder:
         end_of_text = _write_tokenizer(folder, loaded.tokenizer, config.context_length)
         special = dict.fromkeys(["bos_token_id", "eos_token_id"], end_of_text)
@@ -27,13 +40,35 @@ def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False
         if padding := list(range(end_of_text + 1, config.vocab_size)):  # these stand for no text
             generation["suppress_tokens"] = padding
         _write_json(folder / "generation_config.json", generation)
+
+        note = header.model_dump() | {"parts": bool(parts.files)}
+        shared = special | {"dtype": "float32", EXPORT_KEY: note}
+        form = _write_model(folder, loaded, shared, has_outputs=bool(header.outputs))
+        for file, content in parts.files.items():
+            (folder / file).write_bytes(content)
+        write_card(folder, loaded, name, remote_code=bool(form.code))
+        _write_json(folder / CONFIG_FILE, sign(form.settings | shared, folder))
+    if not unknown_files(loaded.code):
+        remember(parts)
+    return bool(form.code)
+
+
+def _write_model(
+    folder: Path, loaded: LoadedModel, shared: dict[str, Any], *, has_outputs: bool
+) -> Architecture:
+    """In the first form in which transformers computes what we do."""
+    fault = None
+    for form in architectures(loaded.model, loaded.code):
         save_tensors(folder / "model.safetensors", form.weights, {"format": "pt"})
+        _write_json(folder / CONFIG_FILE, form.settings | shared)
         if form.code:
             (folder / CODE_FILE).write_text(form.code, "utf-8")
-        write_card(folder, loaded, name, remote_code=bool(form.code))
-        settings = form.settings | special | {"dtype": "float32", EXPORT_KEY: note}
-        _write_json(folder / CONFIG_FILE, sign(settings, folder))
-    return bool(form.code)
+        if not (fault := fault_in_transformers(folder, form, loaded.model, has_outputs)):
+            return form
+    raise UserError(
+        f"Nothing was exported, because in transformers {fault}. A part has to work from its "
+        "definitions and imports alone, without reading files or changing other modules."
+    )
 
 
 def _check_replaceable(out: Path, loaded: LoadedModel, overwrite: bool) -> list[str]:

@@ -11,10 +11,12 @@ from gpt import files
 from gpt.hub.architectures import CODE_FILE
 from gpt.hub.card import CARD_FILES, README
 from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
+from gpt.parts.extract import PARTS_FILE
 
 CONFIG_FILE = "config.json"
 EXPORT_FILES = (
-    *(CONFIG_FILE, "generation_config.json", "model.safetensors", CODE_FILE, *CARD_FILES),
+    *(CONFIG_FILE, "generation_config.json", "model.safetensors", CODE_FILE, PARTS_FILE),
+    *CARD_FILES,
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
 )
 # Format 1 kept no checksums, so its card is known by its outline.

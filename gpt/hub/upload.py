@@ -18,9 +18,13 @@ from gpt.hub.export import export
 from gpt.hub.ownership import EXPORT_FILES, our_files
 from gpt.hub.privacy import without_private
 from gpt.hub_client import hub_reason, hub_status
-from gpt.inference.loading import LoadedModel
+from gpt.inference.loading import LoadedModel, checkpoint_code
+from gpt.parts.code import Code
+from gpt.parts.extract import extract
+from gpt.parts.trust import check_trusted, remember, unknown_files
 from gpt.records import checkpoint
 from gpt.records.checkpoint import MANIFEST_FILE, Manifest
+from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.run_folder import CONFIG_HEADER, RunFolder, config_text, read_record
 
 STATE = RunFolder(Path("run"))  # where the training state goes in the repo
@@ -55,6 +59,10 @@ class Remote:
             except ValueError:
                 continue
             sums = {str(Path(name).with_name(n)): value for n, value in manifest.sha256.items()}
+            for file, value in (manifest.code.files if manifest.code else {}).items():
+                sums |= {
+                    str(f / CODE_FOLDER / file): value for f in (STATE.path, Path(name).parent)
+                }
             ours = {name} | {n for n in sums.keys() & self.names if self.checksum(n) == sums[n]}
             if (config := str(STATE.config_file)) in self.names:
                 is_ours = files.head(self.fetch(config)).startswith(CONFIG_HEADER.encode())
@@ -64,7 +72,13 @@ class Remote:
 
 
 def upload(
-    loaded: LoadedModel, repo_id: str, *, public: bool, with_state: bool, overwrite: bool = False
+    loaded: LoadedModel,
+    repo_id: str,
+    *,
+    public: bool,
+    with_state: bool,
+    overwrite: bool = False,
+    trust_code: bool = False,
 ) -> str:
     """Returns the repo's URL."""
     try:
@@ -73,7 +87,7 @@ def upload(
         raise UserError(f"{repo_id} is not a repo's name. Write it as user/name.") from error
     if not get_token():
         raise UserError("You are not logged in to the Hub. Run `hf auth login`, or set HF_TOKEN.")
-    contents = _training_state(loaded) if with_state else {}
+    contents = _training_state(loaded, trust_code) if with_state else {}
 
     api = HfApi()
     with _explained(repo_id):
@@ -129,7 +143,7 @@ def _make_way(
     return sorted(stale - new)
 
 
-def _training_state(loaded: LoadedModel) -> dict[str, Path | bytes]:
+def _training_state(loaded: LoadedModel, trust_code: bool) -> dict[str, Path | bytes]:
     """A run folder with one checkpoint, which is all that resuming needs."""
     if loaded.manifest is None:
         raise UserError("--with-state needs a run folder or a checkpoint folder as its MODEL.")
@@ -137,11 +151,27 @@ def _training_state(loaded: LoadedModel) -> dict[str, Path | bytes]:
         raise UserError(f"{loaded.folder} is damaged: {problem}. Name an earlier checkpoint.")
     manifest = without_private(loaded.manifest)
     manifest.format = checkpoint.FORMAT_VERSION
-    target = STATE.checkpoint(manifest.step)
+    target, parts = STATE.checkpoint(manifest.step), Code()
+    if manifest.code:
+        own = [(kind, manifest.config.choices[kind]) for kind in manifest.code.own_kinds]
+        code = checkpoint_code(loaded.folder, loaded.manifest) if own else Code()
+        if not trust_code:
+            check_trusted(code, loaded.folder)
+        parts = extract(code, own)  # without the user's other ideas
+        if not unknown_files(code):
+            remember(parts)
+        manifest.code = manifest.code.model_copy(update={"files": parts.checksums})
+    imports = tuple(f"{CODE_FOLDER}/{name}" for name in parts.imports)
+    manifest.config = manifest.config.model_copy(update={"imports": imports})
     return {
         str(STATE.config_file): (CONFIG_HEADER + config_text(manifest.config)).encode(),
         str(target / MANIFEST_FILE): manifest.model_dump_json(indent=2).encode() + b"\n",
         **{str(target / name): loaded.folder / name for name in checkpoint.FILES},
+        **{
+            str(folder / CODE_FOLDER / name): content
+            for folder in (STATE.path, target)
+            for name, content in parts.files.items()
+        },
     }
 
 

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 
 from gpt import files
 from gpt.config import ModelConfig
-from gpt.config.loading import complaint, read_stored
+from gpt.config.loading import complaint
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.tokenizer import gpt2_words
-from gpt.errors import UserError, check_format, first_line
+from gpt.errors import UserError, first_line
 from gpt.model.build import empty_model
 from gpt.model.layouts import BOOK, GPT2, SHAPE_KEYS, STOCK_LAYOUTS, Weights, with_zero_biases
-from gpt.model.weights import read_tensors
+from gpt.model.weights import Header, parse_header, read_tensors
 
 CONFIG_FILES = ("model.json", "config.json")
 TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
@@ -39,8 +39,8 @@ BOOK_NORMS = {
 }
 
 
-def read_foreign(folder: Path, name: object) -> tuple[ModelConfig, str, Weights]:
-    """The model's config, its tokenizer's name, and its weights under our names."""
+def read_foreign(folder: Path, name: object) -> tuple[Header, Weights, bool]:
+    """Its weights are under our names. The flag says whether it has a file of the user's parts."""
     path = next((folder / file for file in CONFIG_FILES if (folder / file).is_file()), None)
     if path is None:
         raise UserError(
@@ -50,7 +50,7 @@ def read_foreign(folder: Path, name: object) -> tuple[ModelConfig, str, Weights]
     settings, weights = _read_json(path), _read_weights(folder, name)
     try:
         if EXPORT_KEY in settings:
-            return _from_export(settings, weights, path)
+            return *_from_export(settings, weights, path), bool(settings[EXPORT_KEY].get("parts"))
         if settings.get("model_type") == "gpt2":
             config, weights = _from_gpt2(settings, weights, path)
         elif any("tok_emb." in key for key in weights):
@@ -62,25 +62,33 @@ def read_foreign(folder: Path, name: object) -> tuple[ModelConfig, str, Weights]
             )
     except ValidationError as error:
         raise UserError(f"{path}: {complaint(error)[1]}") from error
-    return config, _tokenizer_of(folder, config), weights
+    return Header(model=config, tokenizer=_tokenizer_of(folder, config)), weights, False
 
 
-def _from_export(
-    settings: dict[str, Any], weights: Weights, path: Path
-) -> tuple[ModelConfig, str, Weights]:
-    note = settings[EXPORT_KEY]
-    check_format(path, note["format"], EXPORT_FORMAT)
-    config = read_stored(ModelConfig, note["model"], path, "model.")
+def was_trained_on(folder: Path) -> bool:
+    """transformers keeps an export's record when it saves other weights in its place."""
+    note, path = (
+        files.peek_json(folder / "config.json").get(EXPORT_KEY),
+        folder / "model.safetensors",
+    )
+    if not isinstance(note, dict):
+        return False
+    return not path.is_file() or note.get("sha256", {}).get(path.name) != files.checksum(path)
+
+
+def _from_export(settings: dict[str, Any], weights: Weights, path: Path) -> tuple[Header, Weights]:
+    header = parse_header(settings[EXPORT_KEY], path, EXPORT_FORMAT)
+    config = header.model
     if (layout := STOCK_LAYOUTS.get(settings["model_type"])) is None:
-        return config, note["tokenizer"], {k.removeprefix("model."): v for k, v in weights.items()}
+        return header, {k.removeprefix("model."): v for k, v in weights.items()}
 
     # A stock class may have biases that the model lacks. They are zero unless it was trained on.
     biased = config.model_copy(update={"qkv_bias": True, "bias": True})
     weights, own = layout.read(weights, biased), empty_model(config).state_dict()
     added = {name for name in weights if name.endswith(".bias") and name not in own}
     if any(weights[name].any() for name in added):
-        return biased, note["tokenizer"], with_zero_biases(weights, "blocks.")
-    return config, note["tokenizer"], {k: v for k, v in weights.items() if k not in added}
+        return header.model_copy(update={"model": biased}), with_zero_biases(weights, "blocks.")
+    return header, {k: v for k, v in weights.items() if k not in added}
 
 
 def _from_gpt2(

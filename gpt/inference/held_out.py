@@ -1,8 +1,7 @@
 """Loss on held-out tokens. It runs eagerly, so it never makes the training step recompile."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,9 @@ from torch import Tensor
 
 from gpt.config import Slice
 from gpt.data.token_file import TokenFile
-from gpt.model.loss import token_losses, usual_chunk
+from gpt.model.objective import cross_entropies
+from gpt.model.passes import measuring
+from gpt.model.seeding import reseed
 from gpt.model.transformer import GPT
 
 
@@ -31,19 +32,6 @@ class HeldOutLoss:
         )
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """So that a loss in fp32 is the same number on any device."""
-    products = torch.backends.cuda.matmul
-    earlier, products.allow_tf32 = products.allow_tf32, False
-    try:
-        yield
-    finally:
-        products.allow_tf32 = earlier
-
-
-@torch.no_grad()
-@_without_tf32()
 def loss_sums(
     model: GPT,
     file: TokenFile,
@@ -58,23 +46,18 @@ def loss_sums(
     The batches are the same for any number of ranks, and only their owners change. Before each
     one, `carry_on` is told the share of the work that is done, and may end it.
     """
-    device, cap = model.head_weight.device, model.config.logit_cap
+    device = model.device
     rows = max(1, (2048 if device.type == "cpu" else 8192) // length)
     count = file.count_sequences(length, part)
     sums = torch.zeros(3, dtype=torch.float64)
 
-    was_training = model.training
-    model.eval()
     for first in range(0, count, rows)[share[0] :: share[1]]:
         if not carry_on(first / count):
             break
         indices = np.arange(first, min(first + rows, count))
         batch = torch.from_numpy(file.sequences(indices, length, part.start)).to(device)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            features = model.features(batch[:, :-1]).flatten(0, 1)
-        targets, chunk = batch[:, 1:].flatten(), usual_chunk(device)
-        losses = token_losses(features, model.head_weight, targets, dtype, chunk, cap)
-        means = losses.cpu().double().view(-1, length).mean(1)
+        with measuring(model):
+            reseed("held out", first, device=device)
+            means = cross_entropies(model, batch, dtype).cpu().double().view(-1, length).mean(1)
         sums += torch.stack([torch.ones_like(means), means, means.square()]).sum(1)
-    model.train(was_training)
     return sums

@@ -1,16 +1,31 @@
-"""Open a MODEL. Only weights and configs are read, and a repository's code is never run."""
+"""Open a MODEL, with its own copy of the user's parts, and check that it is what was saved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpt.config.choice import NETWORK_KINDS
 from gpt.console import say
 from gpt.errors import UserError
 from gpt.files import check_name
 from gpt.hub_client import hub_reason, is_hub_id
-from gpt.inference.foreign import CONFIG_FILES, PICKLED_FILES, TOKENIZER_FILES, read_foreign
+from gpt.inference.foreign import (
+    CONFIG_FILES,
+    PICKLED_FILES,
+    TOKENIZER_FILES,
+    read_foreign,
+    was_trained_on,
+)
+from gpt.model.outputs import computes
 from gpt.model.transformer import GPT
 from gpt.model.weights import assemble, read_header, read_tensors
+from gpt.parts.binding import bind
+from gpt.parts.code import Code, read_code
+from gpt.parts.extract import PARTS_FILE
+from gpt.parts.importer import run_code
+from gpt.parts.provenance import CHECKSUMS
+from gpt.parts.trust import check_trusted
 from gpt.records.checkpoint import MANIFEST_FILE, WEIGHTS_FILE, Manifest, damage, read_manifest
+from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 
@@ -22,6 +37,8 @@ class LoadedModel:
     folder: Path
     manifest: Manifest | None = None
     """Only for a checkpoint of ours."""
+    code: Code = field(default_factory=Code)
+    """The files that define its parts, where those are the user's."""
 
     def report(self) -> RunReport | None:
         """The report of the run, if these are the weights that it is about."""
@@ -32,7 +49,7 @@ class LoadedModel:
         return None
 
 
-def load_model(name: str | Path) -> LoadedModel:
+def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
     """A run folder, a checkpoint folder, an export, a GPT-2 or book-layout folder, or a Hub id."""
     folder = _locate(str(name))
     manifest = None
@@ -46,10 +63,47 @@ def load_model(name: str | Path) -> LoadedModel:
 
     path = folder / WEIGHTS_FILE
     if path.is_file() and (header := read_header(path)):
-        (config, tokenizer), weights = header, dict(read_tensors(path))
+        weights = dict(read_tensors(path))
+        kinds = manifest.code.own_kinds if manifest and manifest.code else []
+        has_parts = any(kind in NETWORK_KINDS for kind in kinds)
+        code = checkpoint_code(folder, manifest) if manifest and has_parts else Code()
     else:
-        config, tokenizer, weights = read_foreign(folder, name)
-    return LoadedModel(assemble(config, weights, name), tokenizer, folder, manifest)
+        header, weights, has_parts = read_foreign(folder, name)
+        code = read_code([folder / PARTS_FILE], name) if has_parts else Code()
+    if not trust_code:
+        check_trusted(code, name)
+
+    config = bind(header.model, NETWORK_KINDS, run_code(code), lambda key: name)
+    model = assemble(config, header.seed, weights, name)
+    if not computes(model, header.outputs) and not was_trained_on(folder):
+        raise changed_code(name, manifest, code)
+    return LoadedModel(model, header.tokenizer, folder, manifest, code)
+
+
+def checkpoint_code(folder: Path, manifest: Manifest) -> Code:
+    """Read, and not run."""
+    paths = [folder / CODE_FOLDER / Path(name).name for name in manifest.config.imports]
+    if missing := next((path for path in paths if not path.is_file()), None):
+        raise UserError(f"{missing} is missing. Copy it there from the run's {CODE_FOLDER} folder.")
+    return read_code(paths, folder)
+
+
+def changed_code(name: object, manifest: Manifest | None, code: Code | None = None) -> UserError:
+    files, remedy = [], "Use the code that it was trained with."
+    if record := manifest and manifest.code:
+        files = [file for file, sha in CHECKSUMS.items() if record.package.get(file) != sha]
+        if code:
+            files += [
+                code.origins[f] for f, sha in code.checksums.items() if record.files.get(f) != sha
+            ]
+        commit = f" at commit {record.commit[:12]}" if record.commit else ""
+        remedy = f"Go back to the code that trained it: gptlab {record.version}{commit}, and what "
+        remedy += f"is in the checkpoint's {CODE_FOLDER} folder."
+    cause = ", ".join(files) or "gptlab's code, or to something that its parts import or refer to"
+    return UserError(
+        f"{name} no longer computes what it did when it was saved, after a change to {cause}. "
+        + remedy
+    )
 
 
 def _locate(name: str) -> Path:
@@ -95,8 +149,9 @@ def _download(repo: str) -> Path:
     def fetch(*patterns: str) -> Path:
         return Path(snapshot_download(repo, allow_patterns=list(patterns)))
 
+    weights = (WEIGHTS_FILE, "model-*-of-*.safetensors")
     try:
-        folder = fetch(*CONFIG_FILES, *TOKENIZER_FILES, WEIGHTS_FILE, "model-*-of-*.safetensors")
+        folder = fetch(*CONFIG_FILES, *TOKENIZER_FILES, *weights, PARTS_FILE)
         return folder if any(folder.glob("model*.safetensors")) else fetch(*PICKLED_FILES)
     except Exception as error:  # the client passes on whatever its HTTP library raises
         raise UserError(

@@ -10,7 +10,9 @@ from torch import Tensor
 from gpt.data.tokenizer import Tokenizer
 from gpt.errors import UserError
 from gpt.model.attention import KVCache
+from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
+from gpt.parts.checks import is_incremental
 
 
 @dataclass(frozen=True)
@@ -27,28 +29,33 @@ def stream_text(model: GPT, tokenizer: Tokenizer, prompt: str, how: Sampling) ->
     ids = tokenizer.encode(prompt).tolist() or [tokenizer.end_of_text]
     if max(ids) >= model.config.vocab_size:
         raise UserError(f"Token {max(ids)} is beyond this model's vocabulary. Change the prompt.")
+    cached = is_incremental(model.config)
     # A character's bytes can be spread over several tokens.
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for token in generate(model, ids, tokenizer.end_of_text, how):
+    for token in generate(model, ids, tokenizer.end_of_text, how, cached=cached):
         yield decoder.decode(tokenizer.to_bytes([token]))
     yield decoder.decode(b"", final=True)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def generate(
     model: GPT, prompt: list[int], end_of_text: int, how: Sampling, *, cached: bool = True
 ) -> Iterator[int]:
-    window, device = model.config.context_length, model.head_weight.device
+    window, device = model.config.context_length, model.device
     rng = torch.Generator().manual_seed(how.seed)
     ids = list(prompt)
     cache = KVCache()
     for _ in range(how.max_tokens):
         # Once the window slides, every token has a new position and the cache is of no use.
-        if len(ids) > window or not cached:
+        if len(ids) > window:
             cache = KVCache()
         unread = ids[-window:][cache.get_seq_length() :]
-        features = model.features(torch.tensor([unread], device=device), cache)
-        token = choose(model.logits(features[0, -1])[: end_of_text + 1].cpu(), how, rng)
+        with seeded(how.seed, len(ids), device=device):
+            features = model.features(
+                torch.tensor([unread], device=device), cache if cached else None
+            )
+            logits = model.logits(features[:, -1:] if cached else features)[0, -1]
+        token = choose(logits[: end_of_text + 1].cpu(), how, rng)
         if token == end_of_text:
             return
         ids.append(token)

@@ -1,69 +1,53 @@
-"""Make a model from its config: its initial weights, and its size."""
+"""Make a model from its config."""
 
-import functools
-import hashlib
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from gpt.config import ModelConfig
-from gpt.errors import UserError, suggest
-from gpt.model.feed_forward import FEED_FORWARDS, hidden_width
-from gpt.model.norms import NORMS
-from gpt.model.positions import POSITIONS
+from gpt.errors import UserError
+from gpt.model import embeddings, feed_forward, inits, norms, positions  # noqa: F401 (they register)
+from gpt.model.registry import instantiate
+from gpt.model.roles import roles
+from gpt.model.seeding import derive_seed, reseed, seeded
 from gpt.model.transformer import GPT
 
-Layer = nn.Linear | nn.Embedding
+# The layers that follow `model.init`, unless their part has set their values.
+LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
 
 
-def _pytorch_init(
-    tensor: Tensor, name: str, layer: Layer, config: ModelConfig, rng: torch.Generator
-) -> None:
-    if isinstance(layer, nn.Embedding):
-        tensor.normal_(generator=rng)
-    else:
-        bound = 1 / math.sqrt(layer.in_features)
-        tensor.uniform_(-bound, bound, generator=rng)
+def construct(config: ModelConfig, seed: int) -> GPT:
+    """A model as its parts' constructors leave it, on the CPU."""
+    model = GPT(config, seed)
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_complex():
+            raise UserError(
+                f"{name} cannot be trained and saved, as it is lazy, complex or no tensor. Make it "
+                "a tensor of real numbers, with its shape given in the constructor."
+            )
+    for parameter in model.parameters():
+        # Fused kernels expect each to lie alone and in order, which a slice or a transpose doesn't.
+        if not parameter.is_contiguous() or parameter.untyped_storage().nbytes() > parameter.nbytes:
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    if config.tie_weights:
+        table = getattr(model.token_embedding, "weight", None)
+        if table is None or table.shape != (config.vocab_size, config.emb_dim):
+            raise UserError(
+                f"model.tie_weights needs an embedding whose `weight` has a row for each token, "
+                f"and {config.embedding} has none. Set it to false."
+            )
+    return model
 
 
-def _gpt2_init(
-    tensor: Tensor, name: str, layer: Layer, config: ModelConfig, rng: torch.Generator
-) -> None:
-    if name.endswith(".bias"):
-        tensor.zero_()
-    elif name.endswith(".out.weight"):  # 2L of these add into the residual stream
-        tensor.normal_(std=0.02 / math.sqrt(2 * config.n_layers), generator=rng)
-    else:
-        tensor.normal_(std=0.02, generator=rng)
-
-
-class Init(NamedTuple):
-    draw: Callable[[Tensor, str, Layer, ModelConfig, torch.Generator], None]
-    embedding_deviation: float
-
-
-INITS = {"pytorch": Init(_pytorch_init, 1.0), "gpt2": Init(_gpt2_init, 0.02)}
-
-# The registry behind each key of the model's config that names a choice.
-CHOICES: dict[str, Iterable[str]] = {
-    "norm_type": NORMS,
-    "positions": POSITIONS,
-    "feed_forward": FEED_FORWARDS,
-    "init": INITS,
-}
-
-
-def check_choices(config: ModelConfig, origin: object = "The config") -> None:
-    for key, registry in CHOICES.items():
-        if (value := getattr(config, key)) not in registry:
-            raise UserError(f"{origin}: unknown model.{key} {value!r}. {suggest(value, registry)}")
-
-
-def derive_seed(*key: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:7])
+def empty_model(config: ModelConfig) -> GPT:
+    """A model with shapes but no storage. Only our own parts are sure to allow that."""
+    with torch.device("meta"):
+        return GPT(config)
 
 
 @torch.no_grad()
@@ -73,45 +57,55 @@ def build_model(config: ModelConfig, seed: int) -> GPT:
     Each parameter has its own generator, keyed by its name, so swapping or adding a module leaves
     every other initial weight alone.
     """
-    check_choices(config)
-    model, init = GPT(config), INITS[config.init]
-    for prefix, layer in model.named_modules():
-        if isinstance(layer, Layer):
-            for name, tensor in layer.named_parameters(prefix):
-                rng = torch.Generator().manual_seed(derive_seed(seed, name))
-                init.draw(tensor, name, layer, config, rng)
-                if config.zero_init and prefix.endswith(".out"):
-                    tensor.zero_()
-    for scale in model.embedding_scale.parameters():
-        # DyT's √d is meant for embeddings of deviation 0.02, and would saturate larger ones.
-        scale.fill_(math.sqrt(config.emb_dim) * 0.02 / init.embedding_deviation)
+    with _noting_defaults():
+        model = construct(config, seed)
+    with seeded(seed, "init"):
+        init = instantiate("init", config.init, config)
+        for role in roles(model):
+            if _checksum(role.parameter) in vars(role.layer).get("_gptlab_defaults", ()):
+                reseed(seed, role.name)
+                init(role.parameter, role)
+                if config.zero_init and role.is_output:
+                    role.parameter.zero_()
+                if isinstance(role.layer, nn.Embedding) and role.layer.padding_idx is not None:
+                    role.parameter[role.layer.padding_idx] = 0
+
+        for scale in model.embedding_scale.parameters():
+            # DyT's √d is meant for embeddings of deviation 0.02, and would saturate larger ones.
+            table = model.token_embedding(torch.arange(config.vocab_size)[:, None])
+            deviation = getattr(init, "embedding_deviation", None) or table.std().item()
+            scale.fill_(math.sqrt(config.emb_dim) * 0.02 / deviation)
     return model
+
+
+@contextmanager
+def _noting_defaults() -> Iterator[None]:
+    """Layers note what PyTorch drew for them. A part can change that in too many ways to watch."""
+
+    def noting(reset: Callable[[nn.Module], None]) -> Callable[[nn.Module], None]:
+        def reset_and_note(layer: nn.Module) -> None:
+            reset(layer)
+            vars(layer)["_gptlab_defaults"] = {_checksum(p) for p in layer.parameters(False)}
+
+        return reset_and_note
+
+    with ExitStack() as stack:
+        for kind in LAYERS:
+            noted = noting(vars(kind)["reset_parameters"])
+            stack.enter_context(mock.patch.object(kind, "reset_parameters", noted))
+        yield
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().flatten().view(torch.uint8).numpy().data)
 
 
 @torch.no_grad()
 def nudge(model: GPT, seed: int) -> GPT:
     """Move each weight up or down by one unit in the last place. Zeros would turn denormal."""
     for name, tensor in model.named_parameters():
-        rng = torch.Generator().manual_seed(derive_seed(seed, name, "nudge"))
-        tensor.copy_(tensor.nextafter(tensor * 2 * torch.randint(2, tensor.shape, generator=rng)))
+        if tensor.is_floating_point():
+            rng = torch.Generator().manual_seed(derive_seed(seed, name, "nudge"))
+            away = torch.randint(2, tensor.shape, generator=rng)
+            tensor.copy_(tensor.nextafter(tensor * 2 * away))
     return model
-
-
-def empty_model(config: ModelConfig) -> GPT:
-    """A model with shapes but no storage."""
-    check_choices(config)
-    with torch.device("meta"):
-        return GPT(config)
-
-
-@functools.cache
-def count_parameters(config: ModelConfig) -> int:
-    return sum(tensor.numel() for tensor in empty_model(config).parameters())
-
-
-def flops_per_token(config: ModelConfig) -> int:
-    """Forward and backward: 6 per weight in a matrix product, plus attention over the context."""
-    layers, width = config.n_layers, config.emb_dim
-    feed_forward = (FEED_FORWARDS[config.feed_forward].inputs + 1) * hidden_width(config)
-    weights = (layers * (4 * width + feed_forward) + config.vocab_size) * width
-    return 6 * weights + 12 * layers * width * config.context_length

@@ -1,52 +1,41 @@
 """The half of a block that works on each token alone."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
+from gpt.model.registry import register
 
 
-def gelu(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
-
-
-def squared_relu(x: Tensor) -> Tensor:
-    return F.relu(x).square()
-
-
-def swiglu(x: Tensor) -> Tensor:
-    gate, value = x.chunk(2, dim=-1)
-    return F.silu(gate) * value
-
-
-class Activation(NamedTuple):
-    function: Callable[[Tensor], Tensor]
-    inputs: int  # for each output
-
-
-FEED_FORWARDS = {
-    "gelu": Activation(gelu, 1),
-    "squared_relu": Activation(squared_relu, 1),
-    "swiglu": Activation(swiglu, 2),
-}
-
-
-def hidden_width(config: ModelConfig) -> int:
-    """Every kind gets 8 D² weights: 4 D wide, or for a gated one 8 D / 3 to a multiple of 8."""
-    if FEED_FORWARDS[config.feed_forward].inputs == 1:
-        return 4 * config.emb_dim
-    return 8 * max(1, round(config.emb_dim / 3))
-
-
+@register("feed_forward", "gelu")
 class FeedForward(nn.Module):
+    inputs = 1  # of the activation, for each of its outputs
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.activation, inputs = FEED_FORWARDS[config.feed_forward]
-        self.up = nn.Linear(config.emb_dim, inputs * hidden_width(config), bias=config.bias)
-        self.out = nn.Linear(hidden_width(config), config.emb_dim, bias=config.bias)
+        # Every kind gets 8 D² weights: 4 D wide, or for a gated one 8 D / 3 to a multiple of 8.
+        hidden = 4 * config.emb_dim if self.inputs == 1 else 8 * max(1, round(config.emb_dim / 3))
+        self.stacked = {"up.weight": self.inputs}
+        self.up = nn.Linear(config.emb_dim, self.inputs * hidden, bias=config.bias)
+        self.out = nn.Linear(hidden, config.emb_dim, bias=config.bias)
+
+    def activation(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(self.activation(self.up(x)))
+
+
+@register("feed_forward", "squared_relu")
+class SquaredReLU(FeedForward):
+    def activation(self, x: Tensor) -> Tensor:
+        return F.relu(x).square()
+
+
+@register("feed_forward", "swiglu")
+class SwiGLU(FeedForward):
+    inputs = 2
+
+    def activation(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, dim=-1)
+        return F.silu(gate) * value

@@ -1,15 +1,16 @@
-"""Normalisation layers. A new one is a class and a line in NORMS.
+"""Normalisation layers. Each is called with the width and eps.
 
 Every norm calls its gain `weight` and its shift `bias`, as PyTorch does, so the hand-rolled and
 built-in forms load each other's checkpoints.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
+from gpt.model.registry import REGISTRY, register
 
+
+@register("norm", "handrolled_layernorm")
 class LayerNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -23,6 +24,7 @@ class LayerNorm(nn.Module):
         return centred * torch.rsqrt(variance + self.eps) * self.weight + self.bias
 
 
+@register("norm", "handrolled_rmsnorm")
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -33,6 +35,7 @@ class RMSNorm(nn.Module):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.weight
 
 
+@register("norm", "shifted_rmsnorm")
 class ShiftedRMSNorm(RMSNorm):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__(width, eps)
@@ -42,6 +45,7 @@ class ShiftedRMSNorm(RMSNorm):
         return super().forward(x) + self.bias
 
 
+@register("norm", "dyt")
 class DyT(nn.Module):
     """Squashes each value alone. Nothing here lifts a faint input, so the embeddings are scaled."""
 
@@ -57,6 +61,7 @@ class DyT(nn.Module):
         return torch.tanh(self.alpha * x) * self.weight + self.bias
 
 
+@register("norm", "derf")
 class Derf(DyT):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__(width, eps)
@@ -66,14 +71,10 @@ class Derf(DyT):
         return torch.erf(self.alpha * x + self.offset) * self.weight + self.bias
 
 
-# Each entry is called with the width and eps.
-NORMS: dict[str, Callable[[int, float], nn.Module]] = {
-    "handrolled_layernorm": LayerNorm,
+# A line here does what `register` does.
+NORMS = REGISTRY["norm"]
+NORMS |= {
     "pytorch_layernorm": nn.LayerNorm,
-    "handrolled_rmsnorm": RMSNorm,
     "pytorch_rmsnorm": nn.RMSNorm,
-    "shifted_rmsnorm": ShiftedRMSNorm,
-    "dyt": DyT,
-    "derf": Derf,
     "no_norm": nn.Identity,
 }

@@ -1,48 +1,41 @@
 """How a model knows where a token is.
 
-Each kind takes the embeddings and their positions. It returns the residual stream's start, and a
-function that every layer applies to its queries and keys.
+`forward` takes the embeddings and their positions, and returns the residual stream's start. If
+there is a `rotate`, every layer applies it to its queries and keys.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from gpt.config import ModelConfig
+from gpt.model.embeddings import Table
+from gpt.model.registry import register
 
-Turn = Callable[[Tensor], Tensor]
 
-
-class LearnedPositions(nn.Embedding):
+@register("positions", "learned")
+class LearnedPositions(Table):
     def __init__(self, config: ModelConfig) -> None:
-        shape = config.context_length, config.emb_dim
-        super().__init__(*shape, _weight=torch.zeros(shape))
+        super().__init__(config.context_length, config.emb_dim)
 
-    def place(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Turn]:
-        return x + self(positions), lambda heads: heads
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:  # type: ignore[override]
+        return x + super().forward(positions)
 
 
+@register("positions", "rotary")
 class RotaryPositions(nn.Module):
     """Turns channels i and i + D/2 of a head together, as Llama does. It has no weights."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.base, self.head_dim = config.rotary_base, config.emb_dim // config.n_heads
+        self.base = config.rotary_base
 
-    def place(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Turn]:
-        rates = self.base ** -(torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim)
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        return x
+
+    def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        width = heads.size(-1)
+        rates = self.base ** -(torch.arange(0, width, 2, device=heads.device) / width)
         angles = (positions[..., None] * rates).unsqueeze(-3)  # (1, T, D/2), after any B
-        cos = torch.cat([angles.cos(), angles.cos()], -1)
-        sin = torch.cat([-angles.sin(), angles.sin()], -1)
-
-        def turn(heads: Tensor) -> Tensor:
-            return (heads * cos + heads.roll(self.head_dim // 2, -1) * sin).type_as(heads)
-
-        return x, turn
-
-
-POSITIONS: dict[str, Callable[[ModelConfig], LearnedPositions | RotaryPositions]] = {
-    "learned": LearnedPositions,
-    "rotary": RotaryPositions,
-}
+        cos, sin = angles.cos(), angles.sin()
+        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        return (heads * cos + heads.roll(width // 2, -1) * sin).type_as(heads)

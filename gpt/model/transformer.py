@@ -4,39 +4,36 @@ Under autocast only the branches' matrix products are half precision. The residu
 as fp32 embeddings and stays fp32, so every norm sees fp32.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
-from gpt.model.attention import Attention, KVCache
-from gpt.model.feed_forward import FeedForward
-from gpt.model.norms import NORMS
-from gpt.model.positions import POSITIONS, Turn
-
-
-def make_norm(config: ModelConfig) -> nn.Module:
-    return NORMS[config.norm_type](config.emb_dim, config.norm_eps)
+from gpt.model.attention import NO_CONTEXT, Context, KVCache
+from gpt.model.registry import Place, factory_of, make, placed, register
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     return cap * torch.tanh(logits / cap) if cap else logits
 
 
+@register("block", "standard")
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.attention_norm = make_norm(config)
-        self.attention = Attention(config, layer)
-        self.feed_forward_norm = make_norm(config)
-        self.feed_forward = FeedForward(config)
+        self.attention_norm = make("norm", config)
+        self.attention = make("attention", config)
+        self.feed_forward_norm = make("norm", config)
+        self.feed_forward = make("feed_forward", config)
         is_peri = config.norm_placement == "peri"
-        self.after_attention = make_norm(config) if is_peri else nn.Identity()
-        self.after_feed_forward = make_norm(config) if is_peri else nn.Identity()
+        self.after_attention = make("norm", config) if is_peri else nn.Identity()
+        self.after_feed_forward = make("norm", config) if is_peri else nn.Identity()
         self.dropout = nn.Dropout(config.drop_rate)
 
-    def forward(self, x: Tensor, turn: Turn, mask: Tensor | None, cache: KVCache | None) -> Tensor:
-        update = self.attention(self.attention_norm(x), turn, mask, cache)
+    def forward(self, x: Tensor, context: Context = NO_CONTEXT) -> Tensor:
+        update = self.attention(self.attention_norm(x), context)
         x = x + self.dropout(self.after_attention(update.type_as(x)))
         update = self.feed_forward(self.feed_forward_norm(x))
         return x + self.dropout(self.after_feed_forward(update.type_as(x)))
@@ -52,20 +49,19 @@ class Scale(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, seed: int = 0) -> None:
+        """`seed` decides what the parts draw in their constructors."""
         super().__init__()
-        self.config = config
-        width, vocabulary = config.emb_dim, config.vocab_size
-        # Blank, as `build_model` fills it. Drawing on the meta device would load torch's compiler.
-        blank = torch.zeros(vocabulary, width)
-        self.token_embedding = nn.Embedding(vocabulary, width, _weight=blank)
-        self.position_embedding = POSITIONS[config.positions](config)
-        is_scaled = getattr(NORMS[config.norm_type], "scales_embeddings", False)
-        self.embedding_scale = Scale() if is_scaled else nn.Identity()
-        self.dropout = nn.Dropout(config.drop_rate)
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
-        self.final_norm = make_norm(config)
-        self.head = None if config.tie_weights else nn.Linear(width, vocabulary, bias=False)
+        self.config, self.seed = config, seed
+        is_scaled = getattr(factory_of("norm", config.norm_type), "scales_embeddings", False)
+        with placed(Place((seed,))):
+            self.token_embedding = make("embedding", config)
+            self.position_embedding = make("positions", config)
+            self.embedding_scale = Scale() if is_scaled else nn.Identity()
+            self.dropout = nn.Dropout(config.drop_rate)
+            self.blocks = nn.ModuleList(make("block", config) for _ in range(config.n_layers))
+            self.final_norm = make("norm", config)
+            self.head = None if config.tie_weights else make("head", config)
 
     def forward(self, ids: Tensor) -> Tensor:
         """(B, T) token ids to (B, T, V) logits."""
@@ -89,15 +85,29 @@ class GPT(nn.Module):
         if mask is None and past:
             mask = seen <= seen[past:, None]
 
-        x, turn = self.position_embedding.place(self.token_embedding(ids), positions)
+        context = Context(positions, getattr(self.position_embedding, "rotate", None), mask, cache)
+        x = self.position_embedding(self.token_embedding(ids), positions)
         x = self.dropout(self.embedding_scale(x))
         for block in self.blocks:
-            x = block(x, turn, mask, cache)
+            x = block(x, context)
         return self.final_norm(x)
 
     def logits(self, features: Tensor) -> Tensor:
-        return soft_cap(F.linear(features, self.head_weight), self.config.logit_cap)
+        if self.head is None:
+            logits = F.linear(features, cast(Tensor, self.token_embedding.weight))
+        else:
+            logits = self.head(features)
+        return soft_cap(logits, self.config.logit_cap)
 
     @property
-    def head_weight(self) -> Tensor:
-        return (self.token_embedding if self.head is None else self.head).weight  # (V, D)
+    def head_weight(self) -> Tensor | None:
+        """(V, D), if the head is nothing but a product with it, which the loss can then fuse."""
+        head = self.head
+        if head is None:
+            return cast(Tensor, self.token_embedding.weight)
+        is_plain = type(head).forward is nn.Linear.forward and not head._forward_hooks
+        return cast(Tensor, head.weight) if is_plain and head.bias is None else None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device

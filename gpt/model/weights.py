@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -11,13 +13,26 @@ from torch import Tensor
 from gpt import files
 from gpt.config import ModelConfig
 from gpt.config.loading import read_stored
-from gpt.errors import UserError, check_format
-from gpt.model.build import empty_model
+from gpt.errors import UserError, check_format, first_line
+from gpt.model.build import construct
+from gpt.model.outputs import Outputs
 from gpt.model.transformer import GPT
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # safetensors writes several metadata keys in random order, so everything goes under one.
 METADATA_KEY = "gptlab"
+
+
+class Header(BaseModel):
+    """What weights need to be a model again."""
+
+    format: int = FORMAT_VERSION
+    model: ModelConfig
+    tokenizer: str
+    seed: int = 0
+    """Of what the parts draw in their constructors. Weights do not hold all of that."""
+    outputs: Outputs = []
+    """Format 1 has none."""
 
 
 def save_tensors(
@@ -27,10 +42,19 @@ def save_tensors(
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(dict(tensors), path, metadata)
+        save_file(_each_alone(tensors), path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)
+
+
+def _each_alone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses a tensor that is under two names, or is not contiguous."""
+    alone, seen = {}, set()
+    for name, tensor in tensors.items():
+        alone[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
+        seen.add(tensor.data_ptr())
+    return {name: tensor.contiguous() for name, tensor in alone.items()}
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -43,24 +67,32 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise _damaged(path, error) from error
 
 
-def save_weights(
-    path: Path, weights: Mapping[str, Tensor], config: ModelConfig, tokenizer: str
-) -> None:
-    header = {"format": FORMAT_VERSION, "model": config.model_dump(), "tokenizer": tokenizer}
-    save_tensors(path, weights, {METADATA_KEY: json.dumps(header)})
+def save_weights(path: Path, weights: Mapping[str, Tensor], header: Header) -> None:
+    save_tensors(path, weights, {METADATA_KEY: json.dumps(header.model_dump())})
 
 
-def read_header(path: Path) -> tuple[ModelConfig, str] | None:
-    """The model's config and its tokenizer's name, or None for a file from elsewhere."""
+def read_metadata(path: Path) -> dict[str, Any] | None:
+    """What gptlab has noted in a safetensors file, if anything."""
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(METADATA_KEY)
-        if text is None:
-            return None
-        header = files.parse_json(text)
-        check_format(path, header["format"], FORMAT_VERSION)
-        return read_stored(ModelConfig, header["model"], path, "model."), header["tokenizer"]
-    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        return None if text is None else files.parse_json(text)
+    except (SafetensorError, ValueError) as error:
+        raise _damaged(path, error) from error
+
+
+def read_header(path: Path) -> Header | None:
+    """None for a file from elsewhere."""
+    values = read_metadata(path)
+    return None if values is None else parse_header(values, path, FORMAT_VERSION)
+
+
+def parse_header(values: dict[str, Any], path: Path, supported_format: int) -> Header:
+    try:
+        check_format(path, values["format"], supported_format)
+        model = read_stored(ModelConfig, values["model"], path, "model.")
+        return Header.model_validate(values | {"model": model})
+    except (ValueError, KeyError, TypeError) as error:
         raise _damaged(path, error) from error
 
 
@@ -78,18 +110,20 @@ def first_misfit(found: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Ten
     return None
 
 
-def assemble(config: ModelConfig, weights: Mapping[str, Tensor], origin: object) -> GPT:
-    """An fp32 model in evaluation mode that holds `weights`."""
-    model = empty_model(config)
+def assemble(config: ModelConfig, seed: int, weights: Mapping[str, Tensor], origin: object) -> GPT:
+    """A model in evaluation mode that holds `weights`."""
+    model = construct(config, seed)
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     if misfit := first_misfit(shapes, model.state_dict()):
         raise UserError(
-            f"The weights of {origin} do not fit the model's config: {misfit}. Use the config that "
-            "they were trained with."
+            f"The weights of {origin} do not fit the model: {misfit}. Use the config and the code "
+            "that they were trained with."
         )
-    model.load_state_dict({k: v.float().contiguous() for k, v in weights.items()}, assign=True)
+    model.load_state_dict(weights)
     return model.eval()
 
 
 def _damaged(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} is damaged ({error}). Copy it again, or use another checkpoint.")
+    return UserError(
+        f"{path} is damaged ({first_line(error)}). Copy it again, or use another checkpoint."
+    )

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,7 @@ METRICS = {
     "learning_rate": ("Learning rate", ""),
 }
 PROBES = {"rms": "Activation RMS", "mean_over_rms": "|Mean| / RMS", "grad_norm": "Gradient norm"}
+MAX_PANELS = 24
 
 
 def colour(index: int) -> str:
@@ -88,7 +90,25 @@ def draw_run(folder: Path, history: list[StepMetrics], diverged_at: int | None) 
     if probed := {metrics.step: metrics.probes for metrics in history if metrics.probes}:
         draw_probes(folder / "probes.png", probed)
         titles["probes.png"] = "Probes"
+    series: dict[str, dict[int, float]] = defaultdict(dict)
+    for metrics in history:
+        for name, value in (metrics.added_losses or {}).items():
+            series[f"{name} (added to the loss)"][metrics.step] = value
+        for name, value in (metrics.part_metrics or {}).items():
+            series[name][metrics.step] = value
+    if series:
+        draw_series(folder / "parts.png", dict(list(series.items())[:MAX_PANELS]))
+        titles["parts.png"] = "What the parts logged"
     return titles
+
+
+def draw_series(path: Path, series: dict[str, dict[int, float]]) -> None:
+    columns = min(len(series), 3)
+    rows = -(-len(series) // columns)
+    with figure(path, 1 + 3.6 * columns, 0.4 + 2.8 * rows) as canvas:
+        for number, (name, values) in enumerate(series.items(), 1):
+            axes = canvas.add_subplot(rows, columns, number, title=name, xlabel="step")
+            axes.plot(list(values), list(values.values()), marker="." * (len(values) < 30), lw=0.9)
 
 
 def draw_probes(path: Path, probed: dict[int, list[LayerProbe]]) -> None:

@@ -9,6 +9,7 @@ from pydantic import Field
 from gpt import files
 from gpt.console import say
 from gpt.errors import first_line
+from gpt.records.code_folder import CODE_FOLDER, holds_only_ours
 from gpt.records.report import Experiment
 from gpt.records.run_folder import LINKS, MANIFEST_FILE, WEIGHTS_FILE, RunFolder, read_record
 
@@ -85,7 +86,8 @@ def _adopt(run: RunFolder, copy: Path) -> None:
 
 
 def _holds_only_ours(folder: Path) -> bool:
-    return {path.name for path in folder.iterdir()} <= {*FILES, MANIFEST_FILE}
+    names = {path.name for path in folder.iterdir()}
+    return names <= {*FILES, MANIFEST_FILE, CODE_FOLDER} and holds_only_ours(folder)
 
 
 def newest_manifest(run: RunFolder) -> Manifest | None:

@@ -35,6 +35,9 @@ class StepMetrics(BaseModel):
     seconds: float
     """Training time so far, with validation and checkpoints but without start-up."""
     val_loss: Annotated[float | None, BeforeValidator(_null_is_nan)] = None
+    added_losses: dict[str, Measured] | None = None
+    """What parts added to what is minimised. `loss` is without it."""
+    part_metrics: dict[str, Measured] | None = None
     probes: list[LayerProbe] | None = None
 
     @property

@@ -8,7 +8,7 @@ from gpt import files
 
 METADATA = {"Software": "gptlab"}
 FORMAT_1_RESOLUTION = b"pHYs" + (5118).to_bytes(4)  # 130 dpi, in dots per metre
-RUN_PICTURES = ("loss.png", "grad_norm.png", "learning_rate.png", "probes.png")
+RUN_PICTURES = ("loss.png", "grad_norm.png", "learning_rate.png", "probes.png", "parts.png")
 
 
 def foreign_pictures(folder: Path, names: Iterable[str], page: str) -> list[Path]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from gpt.config import Config
 from gpt.console import duration
 from gpt.records import markdown
+from gpt.records.identity import CodeRecord
 
 FORMAT_VERSION = 2
 
@@ -28,6 +29,8 @@ class Experiment(BaseModel):
     """Of all its tokens. Format 1 has none."""
     hub_dataset: str | None = None
     """The public Hub dataset that the tokens were downloaded from."""
+    code: CodeRecord | None = None
+    """Format 1 has none."""
 
     def has_tokens(self, name: str, fingerprint: str | None, checksum: str | None) -> bool:
         """Whether its `train` or its `validation` file is that one, as far as can be told."""
@@ -40,11 +43,19 @@ class Experiment(BaseModel):
 
     def changes_from(self, earlier: "Experiment") -> list[str]:
         """What makes this another experiment."""
-        return [
+        settings = earlier.config.differences(self.config)
+        if self.code and earlier.code:  # an option that is left out is the same as its default
+            was, now = earlier.code.options, self.code.options
+            settings = {key: pair for key, pair in settings.items() if key not in was | now}
+            settings |= {k: (was[k], now[k]) for k in now if k in was and was[k] != now[k]}
+        changes = [
             f"{key} was {before} and is now {after}"
-            for key, (before, after) in earlier.config.differences(self.config).items()
+            for key, (before, after) in settings.items()
             if not (before == LOCAL_MODEL and after)
-        ] + [
+        ]
+        if not changes and self.code and earlier.code:
+            changes += filter(None, [self.code.change_from(earlier.code)])
+        return changes + [
             f"the fingerprint of {name}.safetensors has changed"
             for name in self.fingerprints
             if not self.shares_tokens(name, earlier)
@@ -135,6 +146,8 @@ class RunReport(Experiment):
 
     def to_markdown(self, charts: dict[str, str]) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        if self.code and self.code.commit:
+            versions += f"; gptlab's commit {self.code.commit[:12]}"
         return markdown.page(
             f"# {markdown.text(self.name)}",
             markdown.table(["Result", "Value"], [*self.summary().items(), ("Versions", versions)]),

@@ -41,7 +41,7 @@ def read_record(path: Path, kind: type[Record], supported_format: int) -> Record
 
 
 def config_text(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False)
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
 
 
 def is_checkpoint(folder: Path) -> bool:

@@ -1,9 +1,8 @@
 """From a study file to the config of every run."""
 
 import hashlib
-import itertools
-import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,27 +12,26 @@ from pydantic import Field, ValidationError
 from gpt.config import Config
 from gpt.config.loading import (
     Setting,
-    build_config,
     complaint,
     file_settings,
     flatten,
-    override_settings,
 )
 from gpt.config.shipped import STUDIES, find
 from gpt.config.values import Count, Positive, Section, Whole
 from gpt.config.yaml_file import read_yaml
 from gpt.errors import UserError, suggest
-from gpt.model.build import check_choices
+from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.run_folder import RunFolder
+from gpt.study.grid import MAX_RUNS, Grid
 from gpt.training.plan import Plan
-from gpt.training.start import inherit
+from gpt.training.recipe import Recipe, Resolver
 
-MAX_RUNS = 2000
 CONTROL = "rounding-control"
 
 
 class StudyFile(Section):
     base: str
+    imports: list[str] | str | None = None
     set: dict[str, Any] | None = None
     seeds: Annotated[list[Whole], Field(min_length=1)]
     baseline: str
@@ -50,8 +48,12 @@ class Cell:
 
     arm: str
     tuned: dict[str, Any]
-    config: Config
+    recipe: Recipe
     has_own_seed: bool
+
+    @property
+    def config(self) -> Config:
+        return self.recipe.config
 
     @property
     def label(self) -> str:
@@ -85,6 +87,11 @@ class Trial:
         return self.folder.path.with_suffix(".yaml")
 
     @property
+    def code_folder(self) -> Path:
+        """Where the study keeps the files that it read at its start, for all its runs to import."""
+        return self.out / CODE_FOLDER / self.cell.recipe.code.digest
+
+    @property
     def log_file(self) -> Path:
         return self.folder.path.with_suffix(".log")
 
@@ -95,6 +102,11 @@ class Study:
     file: StudyFile
     arms: dict[str, list[Cell]]
     out: Path
+    trust_code: bool
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for cells in self.arms.values() for cell in cells]
 
     def trials(self, cell: Cell, *, grid_only: bool = False) -> list[Trial]:
         seeds = self.file.seeds[: self.file.grid_seeds] if grid_only else self.file.seeds
@@ -110,10 +122,15 @@ class Study:
         ]
 
 
-def load_study(name: str, out: Path, overrides: tuple[str, ...] = ()) -> Study:
+def load_study(
+    name: str, out: Path, overrides: Iterable[Setting] = (), *, trust_code: bool = False
+) -> Study:
     path = find(name, among=STUDIES)
     file = _read(path)
-    arms = {arm: flatten(keys or {}, f"{path}, arm {arm}") for arm, keys in file.arms.items()}
+    arms = {
+        arm: flatten(keys or {}, f"{path}, arm {arm}", path.parent)
+        for arm, keys in file.arms.items()
+    }
     if file.control:
         arms[CONTROL] = [*arms[file.baseline], Setting("train.nudge", True, str(path))]
     bases = {}
@@ -121,17 +138,28 @@ def load_study(name: str, out: Path, overrides: tuple[str, ...] = ()) -> Study:
         named = next((str(s.value) for s in own if s.key == "extends"), file.base)
         bases[arm] = file_settings(find(named, named_in=path))
         arms[arm] = [setting for setting in own if setting.key != "extends"]
-    shared = [*flatten(file.set or {}, str(path)), *flatten(file.grid or {}, f"{path}, grid")]
-    shared += override_settings(overrides)
+    shared = [
+        *flatten({"imports": file.imports}, str(path), path.parent),
+        *flatten(file.set or {}, str(path), path.parent),
+        *flatten(file.grid or {}, f"{path}, grid"),
+        *overrides,
+    ]
 
-    most = MAX_RUNS // (len(arms) * len(file.seeds))
+    grid = Grid(Resolver(trust_code), MAX_RUNS // (len(arms) * len(file.seeds)))
     # A budget can depend on the model's size or on an arm's base, so the baseline's goes for all.
     own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
-    first = _cells(file.baseline, bases[file.baseline], shared, own, most)[0].config
+    first = grid.points(bases[file.baseline], shared, own)[0][1].config
     if not any(s.key == "train.tokens" and isinstance(s.value, list) for s in shared):
         shared.append(Setting("train.tokens", Plan.of(first).budget, str(path)))
-    cells = {arm: _cells(arm, bases[arm], shared, own, most) for arm, own in arms.items()}
-    return Study(path.stem, file, cells, out)
+    cells = {
+        arm: [
+            Cell(arm, tuned, recipe, any(setting.key == "train.seed" for setting in own))
+            for tuned, recipe in grid.points(bases[arm], shared, own)
+        ]
+        for arm, own in arms.items()
+    }
+    grid.refuse_unused(shared)
+    return Study(path.stem, file, cells, out, trust_code)
 
 
 def _read(path: Path) -> StudyFile:
@@ -150,28 +178,6 @@ def _read(path: Path) -> StudyFile:
     if file.control and CONTROL in file.arms:
         raise UserError(f"{path}: `control: true` adds the arm {CONTROL}. Rename yours.")
     return file
-
-
-def _cells(
-    arm: str, base: list[Setting], shared: list[Setting], own: list[Setting], most: int
-) -> list[Cell]:
-    """A setting whose value is a list is tuned. An arm's own value replaces the grid's."""
-    settings = list({setting.key: setting for setting in [*shared, *own]}.values())
-    lists = [setting for setting in settings if isinstance(setting.value, list)]
-    for key, values, origin in lists:
-        if not values or len(set(map(str, values))) < len(values):
-            raise UserError(f"{origin}: list each value of {key} once, and at least one.")
-    if math.prod(len(setting.value) for setting in lists) > most:
-        raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
-
-    cells = []
-    for point in itertools.product(*(setting.value for setting in lists)):
-        tuned = {setting.key: value for setting, value in zip(lists, point)}
-        chosen = [s._replace(value=tuned.get(s.key, s.value)) for s in settings]
-        config = inherit(build_config([*base, *chosen]))
-        check_choices(config.model, f"Arm {arm}")
-        cells.append(Cell(arm, tuned, config, any(s.key == "train.seed" for s in own)))
-    return cells
 
 
 def _folder_name(name: str) -> str:

@@ -54,6 +54,9 @@ class Launcher:
     ranks: int
     places: list[dict[str, str]]
     stop_requested: Callable[[], bool]
+    check: Callable[[Trial], None]
+    """Called with each trial that has ended."""
+    trust_code: bool
     crashed: set[str] = field(default_factory=set)
 
     def run(self, trials: list[Trial]) -> None:
@@ -69,6 +72,7 @@ class Launcher:
                         done += 1
                         trial, process = running.pop(number)
                         process.communicate()  # which closes its pipe
+                        self.check(trial)
                         say(f"[{done}/{total}] {self._outcome(trial)}")
                     if number not in running and waiting:
                         running[number] = waiting[0], self._start(waiting.pop(0), place)
@@ -82,10 +86,14 @@ class Launcher:
     def _start(self, trial: Trial, place: dict[str, str]) -> "subprocess.Popen[bytes]":
         folder = trial.folder.path.absolute()
         folder.parent.mkdir(parents=True, exist_ok=True)
-        files.write_whole(config := trial.config_file.absolute(), config_text(trial.config))
+        code = os.path.relpath(trial.code_folder.resolve(), folder.parent.resolve())
+        imports = tuple(f"{code}/{file}" for file in trial.cell.recipe.code.imports)
+        text = config_text(trial.config.model_copy(update={"imports": imports}))
+        files.write_whole(config := trial.config_file.absolute(), text)
         torchrun = [*TORCHRUN, f"--nproc_per_node={self.ranks}"]
         train = ["-m", "gpt", "train", str(config), str(self.datasets.absolute())]
         command = [sys.executable, *torchrun * (self.ranks > 1), *train, f"--run-dir={folder}"]
+        command += ["--trust-code"] * self.trust_code
         with trial.log_file.open("wb") as log:
             # The pipe closes if the study is killed, and the run takes that as a request to stop.
             return subprocess.Popen(

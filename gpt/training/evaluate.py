@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from gpt import console
 from gpt.config import Slice
+from gpt.config.loading import build_config, flatten
 from gpt.data.checksums import full_checksum
 from gpt.data.dataset import check_slice, default_test, open_tokens
 from gpt.data.prepare import VALIDATION_FILE
@@ -16,8 +17,10 @@ from gpt.data.tokenizer import load_tokenizer
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.inference.loading import LoadedModel
+from gpt.records.checkpoint import newest_manifest
 from gpt.records.report import Experiment
-from gpt.training.devices.world import World
+from gpt.records.run_folder import RunFolder
+from gpt.training.devices.world import World, join_world
 
 
 class Evaluation(BaseModel):
@@ -31,7 +34,7 @@ class Evaluation(BaseModel):
     precision: str
 
 
-def own_precision(loaded: LoadedModel) -> str:
+def _own_precision(loaded: LoadedModel) -> str:
     """What repeats a run's number. A GPU's `auto` stays `auto`: a CPU would crawl in bf16."""
     report = loaded.report()
     if loaded.manifest is None or (report and report.precision == "fp32"):
@@ -39,16 +42,33 @@ def own_precision(loaded: LoadedModel) -> str:
     return loaded.manifest.config.train.precision
 
 
-def evaluate(
+def evaluate_model(
+    loaded: LoadedModel,
+    folder: Path,
+    *,
+    like: Path | None,
+    start: int | None,
+    tokens: int | None,
+    device: str,
+    precision: str | None,
+) -> Evaluation:
+    """Measure on the test slice and at the context length of `like`, or else the model's own."""
+    run = newest_manifest(RunFolder(like)) if like else None
+    if like and not run:
+        raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
+    how = {"device": device, "precision": precision or _own_precision(loaded), "compile": False}
+    with join_world(build_config(flatten({"train": how}, "evaluate")).train) as world:
+        return _evaluate(loaded, folder, world, run, start, tokens)
+
+
+def _evaluate(
     loaded: LoadedModel,
     folder: Path,
     world: World,
-    *,
-    like: Experiment | None = None,
-    start: int | None = None,
-    tokens: int | None = None,
+    like: Experiment | None,
+    start: int | None,
+    tokens: int | None,
 ) -> Evaluation:
-    """Measure on the test slice and at the context length of `like`, or else the model's own."""
     config = loaded.model.config
     path = folder if folder.is_file() else folder / VALIDATION_FILE
     file = open_tokens(path, loaded.tokenizer, config.vocab_size)

@@ -1,11 +1,13 @@
 """What a config amounts to: steps, tokens, the learning rate at each step, and disk."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from fractions import Fraction
+from functools import cached_property
 
 from gpt.config import Config, ModelConfig, TrainConfig
-from gpt.model.build import count_parameters
+from gpt.model.registry import instantiate
+from gpt.model.size import count_parameters
+from gpt.training.optim.schedules import share_of
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
 
@@ -42,22 +44,17 @@ class Plan:
 
     @property
     def warmup_steps(self) -> int:
-        return self._share_of_steps(self.train.warmup_fraction)
+        return share_of(self.steps, self.train.warmup_fraction)
 
-    def _share_of_steps(self, fraction: float) -> int:
-        # In decimal, as it was typed: in binary, 0.29 x 100 is just under 29.
-        return math.floor(Fraction(str(fraction)) * self.steps)
+    @cached_property
+    def schedule(self) -> Callable[[int, int], float]:
+        return instantiate("schedule", self.train.schedule, self.train)
 
     def lr_factor(self, step: int) -> float:
         """The share of the peak rate at `step` (from 1): a linear rise, then the schedule."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
-        floor, rest = self.train.final_lr_fraction, self.steps - self.warmup_steps
-        if self.train.schedule == "cosine":
-            progress = (step - self.warmup_steps) / rest
-            return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
-        falling = min(rest, self._share_of_steps(self.train.decay_fraction))
-        return floor + (1 - floor) * (min(1, (self.steps - step) / falling) if falling else 1)
+        return float(self.schedule(step, self.steps))
 
     def disk_needed(self, first_step: int = 0, last_step: int | None = None, kept: int = 0) -> int:
         """The most bytes that these steps add to a folder that has `kept` checkpoints already."""

@@ -2,20 +2,25 @@
 
 import os
 import platform
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 import gpt
 from gpt.config import Config
+from gpt.config.loading import Setting, build_config
 from gpt.data.batches import batch_at
 from gpt.data.dataset import TokenData, check_held_out, find_dataset, open_dataset
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
-from gpt.model.build import flops_per_token
-from gpt.model.transformer import GPT
+from gpt.model.build import construct
+from gpt.model.size import flops_per_token
+from gpt.parts.provenance import checkout
+from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
+from gpt.records.code_folder import Snapshot
+from gpt.records.identity import CodeRecord
 from gpt.records.report import LOCAL_DATASET, Experiment, RunReport, Status
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.microbatch import microbatch_size, rank_share
@@ -26,34 +31,37 @@ from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.signals import SIDE_BY_SIDE, stop_requests
 from gpt.training.loop.step import Trainer, explain_failures
 from gpt.training.plan import Plan
-from gpt.training.saving.resume import find_resume_point, finished_report, restore
+from gpt.training.recipe import Recipe, Resolver, own_ancestor
+from gpt.training.saving.resume import find_resume_point, finished_report, restore, saved_seed
 from gpt.training.saving.tracking import track
 from gpt.training.saving.writer import RunWriter, claim_folder
-from gpt.training.start import inherit_in_run, initial_model
+from gpt.training.vetting import check_parts, describe_code, take_snapshot
 
 
 def train(
-    config: Config, datasets: Path, folder: RunFolder, world: World, stop_after: int | None = None
+    settings: list[Setting],
+    datasets: Path,
+    folder: RunFolder,
+    world: World,
+    *,
+    stop_after: int | None = None,
+    trust_code: bool = False,
 ) -> RunReport:
-    config = world.agree(lambda: _with_own_data(config, datasets, folder))
-    config = inherit_in_run(config, folder, world)
-    plan = Plan.of(config)
-    world = world.for_run(plan)
-    world.agree(lambda: microbatch_size(config, world.size, world.device))
-    data = world.agree(lambda: open_dataset(config, datasets, plan.tokens))
-    experiment = resolve(config, plan, data)
-    _check_machines_agree(experiment, world)
-    if report := finished_report(folder, experiment, world):
+    job = _resolve(settings, datasets, folder, world, trust_code)
+    config = job.experiment.config
+    world = world.for_run(job.plan)
+    _check_machines_agree(job.experiment, world)
+    if report := finished_report(folder, job.experiment, world):
         world.say(f"{folder.path} is finished, so nothing was changed.")
         return report
     if not any(world.gather(bool(folder.checkpoints()))):
-        check_held_out(data)
+        check_held_out(job.data)
 
-    config = experiment.config
-    last_step = plan.steps if stop_after is None else min(stop_after, plan.steps)
-    with claim_folder(folder, world) as writer, explain_failures(config, world):
+    last_step = job.plan.steps if stop_after is None else min(stop_after, job.plan.steps)
+    with claim_folder(folder, job.snapshot, world) as writer, explain_failures(config, world):
+        remember(job.recipe.code)
         try:
-            return _attempt(experiment, data, folder, writer, world, last_step)
+            return _attempt(job, folder, writer, world, last_step)
         except CompilerFault as fault:
             if config.train.compile is True:
                 raise UserError(
@@ -62,24 +70,55 @@ def train(
                 ) from fault
             world = replace(world, device=world.device.eager(str(fault)))
         world.device.release_memory()
-        return _attempt(experiment, data, folder, writer, world, last_step)
+        return _attempt(job, folder, writer, world, last_step)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run with nothing left to decide."""
+
+    recipe: Recipe
+    plan: Plan
+    data: TokenData
+    experiment: Experiment
+    snapshot: Snapshot
+
+
+def _resolve(
+    settings: list[Setting], datasets: Path, folder: RunFolder, world: World, trust_code: bool
+) -> Job:
+    config, ancestor = build_config(settings), None
+    settings = [*settings, *world.agree(lambda: _own_data(config, datasets, folder))]
+    if config.train.init_from:
+        ancestor = next(filter(None, world.gather(world.agree(lambda: own_ancestor(folder)))), None)
+
+    def resolve() -> Job:
+        recipe = Resolver(trust_code).resolve(settings, ancestor)
+        plan, source = Plan.of(recipe.config), checkout()
+        microbatch_size(recipe.config, world.size, world.device)
+        for remark in check_parts(recipe.config):
+            world.say(remark)
+        record = describe_code(recipe.config, recipe.code, source)
+        data = open_dataset(recipe.config, datasets, plan.tokens)
+        experiment = experiment_of(recipe.config, plan, data, record)
+        return Job(recipe, plan, data, experiment, take_snapshot(recipe.code, source))
+
+    return world.agree(resolve)
 
 
 def _attempt(
-    experiment: Experiment,
-    data: TokenData,
-    folder: RunFolder,
-    writer: RunWriter,
-    world: World,
-    last_step: int,
+    job: Job, folder: RunFolder, writer: RunWriter, world: World, last_step: int
 ) -> RunReport:
     """Train from the newest checkpoint, or from the start."""
-    config, plan = experiment.config, Plan.of(experiment.config)
+    experiment, config, plan, data = job.experiment, job.experiment.config, job.plan, job.data
     point = find_resume_point(folder, experiment, writer, world)
     world.agree(lambda: writer.check_room(plan, point.manifest.step if point else 0, last_step))
     world.say(_introduction(config, plan, world))
 
-    model = GPT(config.model) if point else world.agree(lambda: initial_model(config))
+    if point:
+        model = construct(config.model, saved_seed(point, folder, world))
+    else:
+        model = world.agree(job.recipe.initial_model)
     trainer = Trainer(model, config, world)
     history = restore(trainer, point, folder) if point else []
     watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
@@ -100,7 +139,7 @@ def _attempt(
         return _finish(run, last_step, folder.path.resolve().name)
 
 
-def resolve(config: Config, plan: Plan, data: TokenData) -> Experiment:
+def experiment_of(config: Config, plan: Plan, data: TokenData, code: CodeRecord) -> Experiment:
     """Fill in the settings that depend on the model's size or on the data."""
     config = config.updated(
         train={"tokens": plan.budget}, data={"validation": data.validation, "test": data.test}
@@ -110,20 +149,21 @@ def resolve(config: Config, plan: Plan, data: TokenData) -> Experiment:
         fingerprints=data.fingerprints,
         checksums=data.checksums,
         hub_dataset=data.hub_dataset,
+        code=code,
     )
 
 
-def _with_own_data(config: Config, datasets: Path, folder: RunFolder) -> Config:
+def _own_data(config: Config, datasets: Path, folder: RunFolder) -> list[Setting]:
     """An uploaded run does not name its local dataset, so that is found by its tokens."""
     if config.data.dataset != LOCAL_DATASET or (datasets / LOCAL_DATASET).exists():
-        return config
+        return []
     earlier = newest_manifest(folder)
     if not earlier or not (name := find_dataset(datasets, earlier.fingerprints)):
         raise UserError(
             "This config was published without the name of its dataset. Name the same data with "
             "--set data.dataset=NAME."
         )
-    return config.updated(data={"dataset": name})
+    return [Setting("data.dataset", name, str(datasets))]
 
 
 def _check_machines_agree(experiment: Experiment, world: World) -> None:
@@ -132,6 +172,8 @@ def _check_machines_agree(experiment: Experiment, world: World) -> None:
         differing = list(first.config.differences(other.config))
         if other.checksums != first.checksums:
             differing.append("the token files")
+        if not differing and first.code and other.code and other.code.change_from(first.code):
+            differing.append("their code")
         # These decide when ranks talk.
         for key in ("checkpoint_interval", "probe_interval", "divergence_patience"):
             if getattr(first.config.train, key) != getattr(other.config.train, key):
@@ -139,7 +181,7 @@ def _check_machines_agree(experiment: Experiment, world: World) -> None:
         if differing:
             raise UserError(
                 f"Ranks 0 and {rank} differ in {', '.join(differing)}. Give every machine the same "
-                "config and data."
+                "config, code and data."
             )
 
 

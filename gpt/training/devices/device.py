@@ -16,6 +16,7 @@ from torch import Tensor
 from gpt.config import ModelConfig, TrainConfig
 from gpt.errors import UserError
 from gpt.model.loss import usual_chunk
+from gpt.training.devices.global_settings import HUGE_PAGES
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -131,7 +132,7 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
     """Choose the device, and set this process up for it."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         # Large tensors on the host then cost 512 times fewer page faults.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        os.environ.setdefault(HUGE_PAGES, "1")
     device = choose_device(config, local_rank, ranks)
     if device.is_cuda:
         torch.cuda.set_device(device.target)

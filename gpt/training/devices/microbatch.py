@@ -7,8 +7,8 @@ import torch
 
 from gpt.config import Config, ModelConfig, TrainConfig
 from gpt.errors import UserError
-from gpt.model.build import count_parameters
 from gpt.model.loss import LONGEST_SUM
+from gpt.model.size import count_parameters
 from gpt.training.devices.device import Device
 
 AUTO_WITHOUT_CUDA = 12

@@ -78,7 +78,9 @@ class World:
 
     def copy_from(self, source: int, tensor: Tensor) -> None:
         if self.size > 1:
-            dist.broadcast(tensor, source)
+            whole = tensor.detach().contiguous()
+            dist.broadcast(whole.view(-1).view(torch.uint8), source)  # gloo lacks some types
+            tensor.detach().copy_(whole)
 
     def agree(self, job: Callable[[], T]) -> T:
         """Run a job that has no collectives on every rank. If one rank refuses, all do.

@@ -19,6 +19,7 @@ from gpt.data.batches import batch_at
 from gpt.data.dataset import TokenData
 from gpt.data.token_file import TokenFile
 from gpt.inference.held_out import HeldOutLoss, loss_sums
+from gpt.model.scalars import ADDED_LOSSES, PART_METRICS
 from gpt.records.checkpoint import Manifest
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import Experiment
@@ -113,26 +114,40 @@ def train_burst(
     world, plan = run.trainer.world, run.plan
     steps = range(run.step + 1, run.step + 1 + count)
     started = time.perf_counter()
-    results = torch.stack([run.trainer.step(s, next(batches), plan.lr_factor(s)) for s in steps])
-    results = results.cpu().double()
+    queued = [run.trainer.step(step, next(batches), plan.lr_factor(step)) for step in steps]
+    values = iter(torch.stack([value for scalars in queued for value in scalars.values()]).tolist())
+    results = [{name: next(values) for name in scalars} for scalars in queued]
     now = time.perf_counter()
 
-    local = results.new_tensor([run.stop_requested(), now - started, now - clock_start])
-    means = (world.sum(torch.cat([local, results.flatten()])) / world.size).tolist()
-    stop, seconds, clock = means[:3]
-    for step, loss, grad_norm in zip(steps, means[3::2], means[4::2]):
+    own = {"stop": run.stop_requested(), "seconds": now - started, "clock": now - clock_start}
+    burst, *means = map(_mean_of_ranks, zip(*world.gather([own, *results])))
+    seconds, clock = burst["seconds"], burst["clock"]
+    for step, scalars in zip(steps, means):
         metrics = StepMetrics(
             step=step,
             tokens=step * plan.tokens_per_step,
-            loss=loss,
+            loss=scalars["loss"],
             learning_rate=run.config.train.learning_rate * plan.lr_factor(step),
-            grad_norm=grad_norm,
+            grad_norm=scalars["grad_norm"],
             tokens_per_second=count * plan.tokens_per_step / seconds,
             seconds=clock - seconds * (steps[-1] - step) / count,
+            added_losses=_named(scalars, ADDED_LOSSES),
+            part_metrics=_named(scalars, PART_METRICS),
         )
         run.history.append(metrics)
         run.watch.observe(metrics)
-    return run.history[-count:], stop > 0
+    return run.history[-count:], burst["stop"] > 0
+
+
+def _mean_of_ranks(ranks: tuple[dict[str, float], ...]) -> dict[str, float]:
+    """A part may log something on only some of them."""
+    names = dict.fromkeys(name for scalars in ranks for name in scalars)
+    values = {name: [scalars[name] for scalars in ranks if name in scalars] for name in names}
+    return {name: sum(found) / len(found) for name, found in values.items()}
+
+
+def _named(scalars: dict[str, float], prefix: str) -> dict[str, float] | None:
+    return {k.removeprefix(prefix): v for k, v in scalars.items() if k.startswith(prefix)} or None
 
 
 def suspect_the_compiler(run: Run) -> None:

@@ -1,17 +1,22 @@
 """Make the compiled step prove, on this machine, that it computes what the eager one does."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 from torch.utils.checkpoint import checkpoint
 
 from gpt.errors import first_line
-from gpt.training.loop.step import Objective, Trainer
+from gpt.model.objective import Objective
+from gpt.model.passes import gradients, keeping_buffers, saved_buffers, with_noise
+from gpt.training.loop.step import Trainer, without_all_reduce
 
 # A gradient may always be off by this share of its norm. On a GPU, fp32 products round like fp16.
 TOLERANCE = {"bf16": 0.02, "fp16": 0.005, "fp32": 0.005}
@@ -30,11 +35,11 @@ class CompilerFault(Exception):  # every rank raises it, with the same reason
 def check_gradients(trainer: Trainer, batch: Tensor) -> None:
     """Compare each parameter's gradient on a microbatch. It leaves the trainer as it was."""
     batch = trainer.device.upload(batch[: trainer.microbatch])
-    scale = trainer.optimizer.scaler.current() / batch[:, 1:].numel()
-    if trainer.optimizer.scaler.enabled:
+    scale = trainer.updater.scaler.current() / batch[:, 1:].numel()
+    if trainer.updater.scaler.enabled:
         scale /= FP16_MARGIN
     # Zeros would stop the gradients behind them, and a gain of one would hide a missing factor.
-    with _with_noise(trainer.model, 0.1, seed=0):
+    with with_noise(trainer.model, 0.1, seed=0):
         fault = _compare(trainer, batch, scale)
     trainer.device.release_memory()
     if fault := next(filter(None, trainer.world.gather(fault)), None):
@@ -43,7 +48,7 @@ def check_gradients(trainer: Trainer, batch: Tensor) -> None:
 
 def check_skipped_step(trainer: Trainer, step: int, batch: Tensor) -> None:
     """Repeat eagerly the step that was just skipped, and so left the weights as they were."""
-    batch, scaler = trainer.device.upload(batch), trainer.optimizer.scaler
+    batch, scaler = trainer.device.upload(batch), trainer.updater.scaler
     loss_scale = scaler.current() * (FP16_MARGIN if scaler.enabled else 1)
     scale = loss_scale / batch[:, 1:].numel()
     norms = [
@@ -59,9 +64,9 @@ def check_skipped_step(trainer: Trainer, step: int, batch: Tensor) -> None:
 def _compare(trainer: Trainer, batch: Tensor, scale: Tensor) -> str | None:
     eager = _eager_gradients(trainer, 0, batch, 0, scale)  # first: it shows a model's own errors
     try:
-        with trainer.without_all_reduce(), trainer.keeping_buffers():
-            loss = trainer.microbatch_loss(trainer.objective, 0, batch, 0, scale)
-            errors = _distances(_gradients(trainer.model, loss), eager)
+        with without_all_reduce(trainer.objective), keeping_buffers(trainer.model):
+            loss, _ = trainer.microbatch_loss(trainer.objective, 0, batch, 0, scale)
+            errors = _distances(gradients(trainer.model, loss), eager)
     except torch._dynamo.exc.TorchDynamoException as error:
         return f"torch.compile failed ({first_line(error)})"
 
@@ -96,7 +101,7 @@ def _rounding_errors(
     """How far each eager gradient typically moves when the weights move by a rounding."""
     trials = []
     for seed in range(1, ROUNDING_TRIALS + 1):
-        with _with_noise(trainer.model, ROUNDING[trainer.device.precision], seed):
+        with with_noise(trainer.model, ROUNDING[trainer.device.precision], seed):
             trials.append(_distances(_eager_gradients(trainer, 0, batch, 0, scale), eager))
     return {name: math.hypot(*(t[name] for t in trials)) / math.sqrt(len(trials)) for name in eager}
 
@@ -105,41 +110,36 @@ def _eager_gradients(
     trainer: Trainer, step: int, batch: Tensor, first: int, scale: Tensor
 ) -> Gradients:
     """Each block is computed twice and not stored, so this fits wherever the compiled step does."""
-    objective = Objective(trainer.model, trainer.device.eager("to compare"))
+    device = trainer.device.eager("to compare")
+    objective = Objective(trainer.model, device.dtype, device.loss_chunk)
     for block in trainer.model.blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(_recomputed, block, block.forward)
     try:
-        with trainer.keeping_buffers():
-            loss = trainer.microbatch_loss(objective, step, batch, first, scale)
-            return _gradients(trainer.model, loss)
+        with keeping_buffers(trainer.model):
+            loss, _ = trainer.microbatch_loss(objective, step, batch, first, scale)
+            return gradients(trainer.model, loss)
     finally:
         for block in trainer.model.blocks:
             del block.forward
 
 
-def _gradients(model: nn.Module, loss: Tensor) -> Gradients:
-    # autograd.grad fills no .grad, so neither the optimizer nor DDP notices.
-    names, parameters = zip(*model.named_parameters())
-    return dict(zip(names, torch.autograd.grad(loss, parameters)))
+def _recomputed(block: nn.Module, forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """torch repeats its own random numbers. The second pass needs the rest of the state too."""
+    python, numpy = random.getstate(), np.random.get_state()
+    buffers = {name: buffer.clone() for name, buffer in saved_buffers(block).items()}
+
+    @contextmanager
+    def as_before() -> Iterator[None]:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for name, buffer in buffers.items():
+            block.get_buffer(name).data.copy_(buffer)
+        yield
+
+    contexts = nullcontext(), as_before()
+    return checkpoint(forward, *inputs, use_reentrant=False, context_fn=lambda: contexts)
 
 
 def _distances(found: Gradients, wanted: Gradients) -> dict[str, float]:
     distances = {name: (found[name] - wanted[name]).norm().item() for name in wanted}
     return {name: math.inf if math.isnan(value) else value for name, value in distances.items()}
-
-
-@contextmanager
-def _with_noise(model: nn.Module, share: float, seed: int) -> Iterator[None]:
-    """For a while, add noise of this share of each parameter's size. Zeros count as 0.1."""
-    weights = [parameter.detach() for parameter in model.parameters()]
-    originals = [weight.to("cpu", copy=True) for weight in weights]
-    rng = torch.Generator(weights[0].device).manual_seed(seed)
-    for weight in weights:
-        size = weight.square().mean().sqrt()
-        noise = torch.empty_like(weight).normal_(std=share, generator=rng)
-        weight += noise * torch.where(size > 0, size, 0.1)
-    try:
-        yield
-    finally:
-        for weight, original in zip(weights, originals):
-            weight.copy_(original)

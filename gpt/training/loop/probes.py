@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from gpt.model.loss import head_loss
+from gpt.model.objective import Objective
+from gpt.model.passes import gradients, measuring
 from gpt.model.transformer import GPT
 from gpt.records.metrics import LayerProbe
 from gpt.training.devices.device import Device
@@ -12,23 +13,22 @@ from gpt.training.devices.device import Device
 def probe(model: GPT, batch: Tensor, device: Device) -> list[LayerProbe]:
     """Each block's output and gradient on `batch`, eagerly in fp32 and without dropout."""
     outputs: list[Tensor] = []
-    hooks = [b.register_forward_hook(lambda _, __, x: outputs.append(x)) for b in model.blocks]
+    hooks = [
+        b.register_forward_hook(lambda _, __, x: outputs.append(x.clone())) for b in model.blocks
+    ]
     batch = device.upload(batch)
-    features = model.eval().features(batch[:, :-1]).flatten(0, 1)
-    model.train()
+    scale = torch.full((), 1 / batch[:, 1:].numel(), device=batch.device)
+    with measuring(model):
+        found = gradients(model, Objective(model)(batch, scale)[0])
     for hook in hooks:
         hook.remove()
 
-    scale = features.new_tensor(1 / len(features))
-    targets, cap = batch[:, 1:].flatten(), model.config.logit_cap
-    loss = head_loss(features, model.head_weight, targets, scale, torch.float32, 256, cap)
-    # autograd.grad fills no .grad, so neither the optimizer nor DDP notices.
-    gradients = iter(torch.autograd.grad(loss, list(model.blocks.parameters())))
     probes = []
-    for block, output in zip(model.blocks, outputs):
+    for number, output in enumerate(outputs):
         x = output.detach().cpu().double()  # an exploding stream overflows fp32 when squared
         squares = x.square().mean(-1)
-        norm = torch.nn.utils.get_total_norm([next(gradients) for _ in block.parameters()])
+        own = [tensor for name, tensor in found.items() if name.startswith(f"blocks.{number}.")]
+        norm = torch.nn.utils.get_total_norm(own)
         probes.append(
             LayerProbe(
                 rms=squares.mean().sqrt().item(),

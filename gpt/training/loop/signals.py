@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ SIDE_BY_SIDE = "GPTLAB_SIDE_BY_SIDE"
 
 # Read at start-up, because torchrun may be killed during a download or while compiling.
 _FIRST_PARENT = os.getppid()
+_received: list[int] = []
 
 
 @contextmanager
@@ -35,16 +37,27 @@ def outliving_the_terminal() -> Iterator[None]:
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
     """Yield a function that says whether this process has been asked to stop."""
-    received: list[int] = []
+    _received.clear()
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    earlier = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        numbers = []
+    earlier = {n: signal.signal(n, lambda number, _: _received.append(number)) for n in numbers}
     try:
-        yield lambda: bool(received) or _is_orphaned()
+        yield lambda: bool(_received) or _is_orphaned()
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def passing_signals_on() -> Iterator[None]:
+    """From Python, Ctrl-C saves the run and then interrupts the caller too."""
+    _received.clear()
+    yield
+    if _received:
+        signal.raise_signal(_received[0])
 
 
 def _is_under_torchrun() -> bool:

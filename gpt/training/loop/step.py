@@ -1,8 +1,9 @@
 """One training step: this rank's microbatches, one all-reduce, one update."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpt.config import Config
 from gpt.errors import UserError, first_line
-from gpt.model.build import derive_seed
-from gpt.model.loss import head_loss
+from gpt.model.objective import Objective
+from gpt.model.passes import keeping_buffers
+from gpt.model.seeding import reseed
+from gpt.model.size import has_only_our_parts
 from gpt.model.transformer import GPT
-from gpt.training.devices.device import Device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
-from gpt.training.optim.optimizer import Optimizer
+from gpt.training.optim.updater import Updater
 
 COMPILER_OPTIONS = {
     # torch 2.10 fuses a large norm's two backward sums on a GPU, and is reported to get some wrong.
@@ -26,18 +28,27 @@ COMPILER_OPTIONS = {
 }
 
 
-class Objective(nn.Module):
-    """The model with its loss, so that both are in the compiled graph and under DDP."""
+Scalars = dict[str, Tensor]
 
-    def __init__(self, model: GPT, device: Device) -> None:
-        super().__init__()
-        self.model = model
-        self.dtype, self.chunk, self.cap = device.dtype, device.loss_chunk, model.config.logit_cap
 
-    def forward(self, batch: Tensor, scale: Tensor) -> Tensor:
-        features = self.model.features(batch[:, :-1]).flatten(0, 1)
-        head, targets = self.model.head_weight, batch[:, 1:].flatten()
-        return head_loss(features, head, targets, scale, self.dtype, self.chunk, self.cap)
+class _Reaching(torch.autograd.Function):
+    """Passes a loss on, and lets the backward pass visit parameters that it does not depend on.
+
+    DDP would wait for them for ever. This costs no kernel, unlike its own search for them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.view_as(loss)
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return d_loss, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def without_all_reduce(module: nn.Module) -> AbstractContextManager[None]:
+    """It has to cover the forward pass too, as that is where DDP decides."""
+    return module.no_sync() if isinstance(module, DistributedDataParallel) else nullcontext()
 
 
 class Trainer:
@@ -46,18 +57,24 @@ class Trainer:
     def __init__(self, model: GPT, config: Config, world: World) -> None:
         self.config, self.world, self.device = config, world, world.device
         self.model = model.to(self.device.target).train()
-        self.optimizer = Optimizer(model, config.train, world)
+        self.updater = Updater(model, config.train, world)
         self.microbatch = microbatch_size(config, world.size, self.device)
         share = rank_share(config.train, world.size)
         self.rows = range(world.rank * share, (world.rank + 1) * share)
 
-        self.objective: nn.Module = Objective(model, self.device)
+        self.objective: nn.Module = Objective(model, self.device.dtype, self.device.loss_chunk)
         if self.device.compiled:
             deterministic = torch.are_deterministic_algorithms_enabled()
             options = COMPILER_OPTIONS | {"deterministic": deterministic}
-            self.objective.compile(fullgraph=True, dynamic=False, options=options)
+            # In a notebook, earlier runs' graphs would use up torch's limit on recompiling.
+            torch._dynamo.reset_code(Objective.forward.__code__)
+            # A user's part may branch on its input, which takes several graphs.
+            is_one_graph = has_only_our_parts(config.model)
+            self.objective.compile(fullgraph=is_one_graph, dynamic=False, options=options)
         if world.size > 1:
-            self.objective = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
+            self.objective = DistributedDataParallel(
+                self.objective, gradient_as_bucket_view=True, broadcast_buffers=False
+            )
 
     def warm_up(self) -> None:
         """A pass that changes no weight, to let DDP settle its buckets.
@@ -67,49 +84,42 @@ class Trainer:
         """
         if self.world.size > 1:
             shape = (self.microbatch, self.config.model.context_length + 1)
-            with self.keeping_buffers():
+            with keeping_buffers(self.model):
                 self._backward(0, torch.zeros(shape, dtype=torch.int64, device=self.device.target))
             self.model.zero_grad()
 
-    @contextmanager
-    def keeping_buffers(self) -> Iterator[None]:
-        """For a pass that is no step, and so must not move a module's running statistics."""
-        originals = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        yield
-        for name, buffer in self.model.named_buffers():
-            buffer.detach().copy_(originals[name])
+    def step(self, step: int, batch: Tensor, lr_factor: float) -> Scalars:
+        """Train on this rank's rows. Returns `loss`, `grad_norm` and the parts' own scalars.
 
-    def step(self, step: int, batch: Tensor, lr_factor: float) -> Tensor:
-        """Train on this rank's rows. Returns the loss and gradient norm, still on the device."""
-        loss = self._backward(step, self.device.upload(batch))
-        return torch.stack([loss, self.optimizer.step(lr_factor)])
-
-    def without_all_reduce(self) -> AbstractContextManager[None]:
-        """It has to cover the forward pass too, as that is where DDP decides."""
-        is_ddp = isinstance(self.objective, DistributedDataParallel)
-        return cast(Any, self.objective).no_sync() if is_ddp else nullcontext()
+        They are still on the device.
+        """
+        scalars = self._backward(step, self.device.upload(batch))
+        reseed(self.config.train.seed, step, "update", device=self.device.target)
+        return scalars | {"grad_norm": self.updater.step(lr_factor)}
 
     def microbatch_loss(
         self, objective: nn.Module, step: int, batch: Tensor, first: int, scale: Tensor
-    ) -> Tensor:
-        """`scale` times the summed loss of the microbatch that starts at row `first`."""
-        if self.config.model.drop_rate:  # keyed, so there is no generator state to save
-            torch.manual_seed(derive_seed(self.config.train.seed, step, self.rows[first]))
+    ) -> tuple[Tensor, Scalars]:
+        """What `objective` gives for the microbatch that starts at row `first`."""
+        reseed(self.config.train.seed, step, self.rows[first], device=self.device.target)
         with self.device.autocast():
             # A copy is aligned as compiled kernels expect, which a view may not be.
             return objective(batch[first : first + self.microbatch].clone(), scale)
 
-    def _backward(self, step: int, batch: Tensor) -> Tensor:
-        loss_scale = self.optimizer.scaler.current()
+    def _backward(self, step: int, batch: Tensor) -> Scalars:
+        loss_scale = self.updater.scaler.current()
         scale = loss_scale / batch[:, 1:].numel()  # DDP then averages over the ranks
-        total = torch.zeros_like(scale)
+        total, logged = torch.zeros_like(scale), defaultdict(list)
         for first in range(0, len(batch), self.microbatch):
             is_last = first + self.microbatch == len(batch)
-            with nullcontext() if is_last else self.without_all_reduce():
-                loss = self.microbatch_loss(self.objective, step, batch, first, scale)
-                loss.backward()
-            total += loss.detach()
-        return total / loss_scale
+            with nullcontext() if is_last else without_all_reduce(self.objective):
+                loss, scalars = self.microbatch_loss(self.objective, step, batch, first, scale)
+                _Reaching.apply(loss, *self.updater.trained).backward()
+            total += scalars.pop("loss")
+            for name, value in scalars.items():
+                logged[name].append(value)
+        means = {n: v[0] if len(v) == 1 else torch.stack(v).mean() for n, v in logged.items()}
+        return {"loss": total / loss_scale, **means}
 
 
 class OutOfMemoryError(UserError):

@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from gpt.config import TrainConfig
+from gpt.model.registry import register
 from gpt.training.devices.world import World
+from gpt.training.optim.adamw import AdamW
+from gpt.training.optim.groups import Group
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5
 
@@ -30,52 +33,65 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 class Stack:
     """Parameters whose matrices have one shape, so that a kernel can work on all at once."""
 
-    def __init__(self, parameters: dict[str, Tensor], shape: tuple[int, int]) -> None:
+    def __init__(self, parameters: list[Tensor], shape: tuple[int, int]) -> None:
         self.parameters, self.shape = parameters, shape
-        self.momentum = torch.zeros_like(self.join(parameters.values()))  # (N, rows, columns)
+        self.momentum = torch.zeros_like(self.join(parameters))  # (N, rows, columns)
         self.gain = max(1, shape[0] / shape[1]) ** 0.5
 
     def join(self, tensors: Iterable[Tensor]) -> Tensor:
-        return torch.cat([tensor.detach() for tensor in tensors]).view(-1, *self.shape)
+        return torch.cat([t.detach().flatten(0, -2) for t in tensors]).view(-1, *self.shape)
 
-    def split(self, joined: Tensor) -> tuple[Tensor, ...]:
+    def split(self, joined: Tensor) -> list[Tensor]:
         """A view for each parameter."""
-        return joined.flatten(0, 1).split([len(tensor) for tensor in self.parameters.values()])
+        pieces = joined.flatten().split([tensor.numel() for tensor in self.parameters])
+        return [piece.view_as(tensor) for piece, tensor in zip(pieces, self.parameters)]
 
 
-class Muon:
-    """Every rank keeps all the momentum, so a checkpoint does not depend on their number."""
+@register("optimizer", "muon")
+class Muon(AdamW):
+    """Muon for the blocks' matrices, and AdamW for the rest.
 
-    def __init__(
-        self,
-        parameters: dict[str, Tensor],
-        parts: dict[str, int],
-        config: TrainConfig,
-        world: World,
-    ) -> None:
-        """`parts` says how many matrices each parameter stacks: three for Q, K and V."""
-        self.config, self.world = config, world
-        by_shape: dict[tuple[int, int], dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in parameters.items():
-            by_shape[tensor.size(0) // parts[name], tensor.size(1)][name] = tensor
+    Every rank keeps all the momentum, so a checkpoint does not depend on their number.
+    """
+
+    def __init__(self, groups: list[Group], config: TrainConfig, world: World) -> None:
+        by_shape: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        for group in groups:
+            counted = list(zip(group["params"], group.pop("matrices")))
+            group["params"] = [tensor for tensor, count in counted if not count]
+            for tensor, count in counted:
+                if count:
+                    by_shape[tensor.shape[:-1].numel() // count, tensor.size(-1)].append(tensor)
+        super().__init__([group for group in groups if group["params"]], config)
+
+        self.world = world
         self.stacks = [Stack(members, shape) for shape, members in by_shape.items()]
-        self.parameters = {k: v for stack in self.stacks for k, v in stack.parameters.items()}
-        self.state = {"momentum": [m for stack in self.stacks for m in stack.split(stack.momentum)]}
+        if matrices := [tensor for stack in self.stacks for tensor in stack.parameters]:
+            self.param_groups.append({"params": matrices, "lr": config.muon_learning_rate})
+        for stack in self.stacks:
+            for tensor, momentum in zip(stack.parameters, stack.split(stack.momentum)):
+                self.state[tensor] = {"momentum": momentum}
         # On a CPU, and on a GPU without bf16, fp32 is the faster.
         is_fast = world.device.is_cuda and world.device.precision == "bf16"
         self.dtype = torch.bfloat16 if is_fast else torch.float32
 
-    def step(self, lr_factor: float, divisor: Tensor, overflowed: Tensor) -> None:
+    def step_group(self, group: Group) -> None:
+        if self.stacks and group is self.param_groups[-1]:
+            self._step_matrices(group["params"], group["lr_factor"])
+        else:
+            super().step_group(group)
+
+    def _step_matrices(self, weights: list[Tensor], lr_factor: float) -> None:
         # A skipped step has a rate of zero, and a gradient of zero that momentum gives no weight.
-        active = (~overflowed).float()
+        active = weights[0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
         rate = active * self.config.muon_learning_rate * lr_factor
         keep, take = 1 - rate * self.config.weight_decay, active * (1 - self.config.muon_momentum)
-        divisor = divisor / active
+        divisor = (1 if self.grad_scale is None else self.grad_scale) / active
 
         updates: list[Tensor] = []
         by_wide_shape: dict[torch.Size, list[tuple[Tensor, float]]] = defaultdict(list)
         for stack in self.stacks:
-            update = stack.join(cast(Tensor, weight.grad) for weight in stack.parameters.values())
+            update = stack.join(cast(Tensor, weight.grad) for weight in stack.parameters)
             stack.momentum.lerp_(update.div_(divisor).nan_to_num_(0, 0, 0), take)
             update.lerp_(stack.momentum, self.config.muon_momentum)  # Nesterov's look ahead
             wide = update.mT if stack.gain > 1 else update
@@ -89,7 +105,6 @@ class Muon:
                 torch.mul(directions[: len(wide)], rate[None] * gain, out=wide)
                 directions = directions[len(wide) :]
 
-        weights = list(self.parameters.values())
         torch._foreach_mul_(weights, keep)
         torch._foreach_sub_(weights, updates)
 

@@ -18,11 +18,13 @@ class HostCopy:
         The GPU makes them before any work that is queued later, so training can go on at once.
         """
         if not any(tensor.is_cuda for tensor in tensors.values()):
-            copies = {name: tensor.cpu() for name, tensor in tensors.items()}
+            is_mixed = not all(tensor.is_cpu for tensor in tensors.values())
+            copies = {name: tensor.to("cpu", copy=is_mixed) for name, tensor in tensors.items()}
             return lambda: copies
 
+        self.pinned = {name: self.pinned[name] for name in self.pinned.keys() & tensors.keys()}
         for name, tensor in tensors.items():
-            if name not in self.pinned:
+            if name not in self.pinned or self.pinned[name].shape != tensor.shape:
                 self.pinned[name] = torch.empty_like(tensor, device="cpu", pin_memory=True)
             self.pinned[name].copy_(tensor, non_blocking=True)
         copied = torch.cuda.Event(blocking=True)

@@ -1,14 +1,17 @@
 """Find where a run had got to, make sure that it is the same run, and put its state back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar, cast
 
 from torch import Tensor
 
 from gpt.errors import UserError
-from gpt.model.weights import first_misfit, read_shapes, read_tensors
+from gpt.inference.loading import changed_code
+from gpt.model.outputs import computes
+from gpt.model.weights import first_misfit, read_header, read_metadata, read_shapes, read_tensors
 from gpt.records.checkpoint import (
     METRICS_FILE,
     OPTIMIZER_FILE,
@@ -17,12 +20,15 @@ from gpt.records.checkpoint import (
     damage,
     manifests,
 )
+from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.metrics import StepMetrics, from_lines
 from gpt.records.report import Experiment, RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.world import World
 from gpt.training.loop.step import Trainer
 from gpt.training.saving.writer import RunWriter
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,26 +76,49 @@ def check_same(
     remedy: str = "or give this one a folder of its own with --run-dir",
 ) -> None:
     if changes := now.changes_from(earlier):
+        has_files = earlier.code and earlier.code.files
+        copy = f" (its own code is in {folder.path / CODE_FOLDER})" if has_files else ""
         raise UserError(
             f"{folder.path} holds a different experiment: {'; '.join(changes)}. Change that back "
-            f"to continue it, {remedy}."
+            f"to continue it{copy}, {remedy}."
         )
+
+
+def saved_seed(point: ResumePoint, folder: RunFolder, world: World) -> int:
+    """That of the parts' constructors, which with `init_from` is the first run's."""
+    path = folder.checkpoint(point.manifest.step) / WEIGHTS_FILE
+    header = _on_reader(lambda: read_header(path), point, world)
+    return header.seed if header else 0
 
 
 def restore(trainer: Trainer, point: ResumePoint, folder: RunFolder) -> list[StepMetrics]:
     """One rank reads the checkpoint into place and sends it on. Returns the run's history."""
     world, path = trainer.world, folder.checkpoint(point.manifest.step)
-    state = {WEIGHTS_FILE: trainer.model.state_dict(), OPTIMIZER_FILE: trainer.optimizer.state()}
-    is_reader = world.rank == point.rank
-    for file, tensors in state.items():
-        world.agree(partial(check_shapes, path / file, tensors) if is_reader else lambda: None)
-        if is_reader:
-            for name, saved in read_tensors(path / file):
-                tensors[name].copy_(saved)
+    state = trainer.updater.state()
+    # Format 1 has no layout, and only our own optimizers, which have theirs from the start.
+    if layout := _on_reader(lambda: read_metadata(path / OPTIMIZER_FILE), point, world):
+        state = state.to_receive(layout, world.device.target)
+
+    saved = {WEIGHTS_FILE: trainer.model.state_dict(), OPTIMIZER_FILE: state.tensors}
+    for file, tensors in saved.items():
+        _on_reader(partial(check_shapes, path / file, tensors), point, world)
+        if world.rank == point.rank:
+            for name, values in read_tensors(path / file):
+                tensors[name].detach().copy_(values)
         for tensor in tensors.values():
             world.copy_from(point.rank, tensor)
-    lines = (path / METRICS_FILE).read_text() if is_reader else ""
-    return from_lines(world.gather(lines)[point.rank])
+    trainer.updater.load_state(state)
+
+    header = _on_reader(lambda: read_header(path / WEIGHTS_FILE), point, world)
+    if header and not all(world.gather(computes(trainer.model, header.outputs))):
+        raise changed_code(folder.path, point.manifest)
+    return from_lines(_on_reader((path / METRICS_FILE).read_text, point, world))
+
+
+def _on_reader(job: Callable[[], T], point: ResumePoint, world: World) -> T:
+    """Its result, on every rank."""
+    result = world.agree(job if world.rank == point.rank else lambda: None)
+    return cast(T, world.gather(result)[point.rank])
 
 
 def check_shapes(path: Path, tensors: Mapping[str, Tensor]) -> None:

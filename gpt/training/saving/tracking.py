@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpt import console
 from gpt.config import Config
-from gpt.model.build import flops_per_token
+from gpt.model.size import flops_per_token
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder

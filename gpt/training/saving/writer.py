@@ -4,6 +4,7 @@ One rank keeps each distinct folder: rank 0 alone where machines share a file sy
 on each machine where they do not. Every other rank gets a RunWriter that does nothing.
 """
 
+import json
 import os
 import socket
 from collections.abc import Iterator
@@ -14,9 +15,11 @@ from gpt import files
 from gpt.config import Config
 from gpt.console import size
 from gpt.errors import UserError
-from gpt.model.weights import save_tensors, save_weights
+from gpt.model.outputs import record_outputs
+from gpt.model.weights import METADATA_KEY, Header, save_tensors, save_weights
 from gpt.records import checkpoint
 from gpt.records.checkpoint import METRICS_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, Manifest
+from gpt.records.code_folder import Snapshot
 from gpt.records.metrics import StepMetrics, to_lines
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
@@ -46,9 +49,8 @@ class RunWriter:
 
 
 class FolderWriter(RunWriter):
-    def __init__(self, folder: RunFolder, thread: ThreadPoolExecutor) -> None:
-        self.folder = folder
-        self.thread = thread
+    def __init__(self, folder: RunFolder, snapshot: Snapshot, thread: ThreadPoolExecutor) -> None:
+        self.folder, self.snapshot, self.thread = folder, snapshot, thread
         self.weights, self.moments = HostCopy(), HostCopy()
         self.saving: Future[None] = thread.submit(lambda: None)
 
@@ -65,6 +67,7 @@ class FolderWriter(RunWriter):
             )
 
     def begin(self, config: Config, history: list[StepMetrics]) -> None:
+        self.snapshot.write(self.folder.path)
         self.folder.begin(config, history)
         checkpoint.update_links(self.folder)
 
@@ -79,17 +82,22 @@ class FolderWriter(RunWriter):
         """Copy the state to the host, and write it while a GPU carries on."""
         self.saving.result()
         config, path = manifest.config, self.folder.checkpoint(manifest.step)
-        weights = self.weights.start(trainer.model.state_dict())
-        moments = self.moments.start(trainer.optimizer.state())
-        history = list(history)
+        model, state = trainer.model, trainer.updater.state()
+        header = Header(
+            model=config.model,
+            tokenizer=config.data.tokenizer,
+            seed=model.seed,
+            outputs=record_outputs(model),
+        )
+        weights, moments = self.weights.start(model.state_dict()), self.moments.start(state.tensors)
+        layout, history = {METADATA_KEY: json.dumps(state.layout)}, list(history)
 
         def write() -> None:
             if not path.exists():
                 with files.new_folder(path) as partial:
-                    save_weights(
-                        partial / WEIGHTS_FILE, weights(), config.model, config.data.tokenizer
-                    )
-                    save_tensors(partial / OPTIMIZER_FILE, moments())
+                    save_weights(partial / WEIGHTS_FILE, weights(), header)
+                    save_tensors(partial / OPTIMIZER_FILE, moments(), layout)
+                    self.snapshot.write(partial)
                     (partial / METRICS_FILE).write_text(to_lines(history))
                     checkpoint.seal(partial, manifest)
             checkpoint.update_links(self.folder)
@@ -110,7 +118,7 @@ class FolderWriter(RunWriter):
 
 
 @contextmanager
-def claim_folder(folder: RunFolder, world: World) -> Iterator[RunWriter]:
+def claim_folder(folder: RunFolder, snapshot: Snapshot, world: World) -> Iterator[RunWriter]:
     """Machines take turns. One that finds this launch's name in the lock file shares the folder."""
     writer = RunWriter()
 
@@ -119,6 +127,7 @@ def claim_folder(folder: RunFolder, world: World) -> Iterator[RunWriter]:
         if world.launch in holder:
             return RunWriter()
         folder.check_is_ours()
+        files.refuse_foreign(snapshot.foreign_files(folder.path), "choose another --run-dir")
         busy = (
             f"{folder.path} is in use by {holder.partition(',')[0] or 'another run'}. Stop that "
             "run first, or choose another --run-dir."
@@ -130,7 +139,7 @@ def claim_folder(folder: RunFolder, world: World) -> Iterator[RunWriter]:
             lock.write(name.encode())
             os.fsync(lock.fileno())
         stack.callback(lock.truncate, 0)  # so that a shared run folder names no host
-        return FolderWriter(folder, stack.enter_context(ThreadPoolExecutor(1)))
+        return FolderWriter(folder, snapshot, stack.enter_context(ThreadPoolExecutor(1)))
 
     with ExitStack() as stack:
         for rank, local_rank in enumerate(world.gather(world.local_rank)):

@@ -1,0 +1,116 @@
+"""The commands as functions. They raise UserError where a command prints a message."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gpt.config import Config
+from gpt.config.loading import (
+    Setting,
+    build_config,
+    flatten,
+    override_settings,
+    read_settings,
+    tree_settings,
+)
+from gpt.config.shipped import STUDIES, name_of
+from gpt.errors import UserError
+from gpt.files import check_name
+from gpt.inference.loading import LoadedModel, load_model
+from gpt.records.report import RunReport
+from gpt.records.run_folder import RunFolder
+from gpt.study import run as study_run
+from gpt.study.design import load_study
+from gpt.study.results import StudyResult
+from gpt.training import run
+from gpt.training.devices.global_settings import own_settings
+from gpt.training.devices.world import join_world
+from gpt.training.evaluate import Evaluation, evaluate_model
+from gpt.training.loop.signals import passing_signals_on
+
+Location = str | Path
+Overrides = Mapping[str, Any] | Iterable[str] | None
+
+
+def train(
+    config: Location | Mapping[str, Any] | Config,
+    datasets: Location,
+    *,
+    run_dir: Location | None = None,
+    overrides: Overrides = None,
+    stop_after: int | None = None,
+    trust_code: bool = False,
+) -> RunReport:
+    """Train a model, or carry on training it. A run that diverges says so in its `status`."""
+    if isinstance(config, str | Path):
+        settings, run_dir = read_settings(config), run_dir or Path("runs", name_of(str(config)))
+    else:
+        tree = config.model_dump(exclude_unset=True) if isinstance(config, Config) else config
+        settings = tree_settings(tree, "The config")
+    if run_dir is None:
+        raise UserError("A config that is not a file has no name for its run. Give a run_dir.")
+    settings += _settings(overrides)
+    check_name((folder := RunFolder(Path(run_dir))).path)
+    with passing_signals_on(), own_settings(), join_world(build_config(settings).train) as world:
+        return run.train(
+            settings, Path(datasets), folder, world, stop_after=stop_after, trust_code=trust_code
+        )
+
+
+def load(model: Location, *, trust_code: bool = False) -> LoadedModel:
+    """Open any MODEL, on the CPU and in evaluation mode."""
+    with own_settings():
+        return load_model(model, trust_code=trust_code)
+
+
+def evaluate(
+    model: Location | LoadedModel,
+    dataset: Location,
+    *,
+    start: int | None = None,
+    tokens: int | None = None,
+    like: Location | None = None,
+    device: str = "auto",
+    precision: str | None = None,
+    trust_code: bool = False,
+) -> Evaluation:
+    """Measure a model's loss on a dataset's held-out tokens, as `gptlab eval` does."""
+    loaded = model if isinstance(model, LoadedModel) else load(model, trust_code=trust_code)
+    home = loaded.model.device
+    try:
+        with own_settings():
+            return evaluate_model(
+                loaded,
+                Path(dataset),
+                like=Path(like) if like else None,
+                start=start,
+                tokens=tokens,
+                device=device,
+                precision=precision,
+            )
+    finally:
+        loaded.model.to(home)
+
+
+def run_study(
+    study: Location,
+    datasets: Location,
+    *,
+    out: Location | None = None,
+    overrides: Overrides = None,
+    nproc_per_node: int = 1,
+    parallel: int = 1,
+    trust_code: bool = False,
+) -> StudyResult:
+    """Run what is missing of a study. `is_finished` is false if a run crashed."""
+    check_name(folder := Path(out or Path("studies", name_of(str(study), STUDIES))))
+    with passing_signals_on(), own_settings():
+        design = load_study(str(study), folder, _settings(overrides), trust_code=trust_code)
+        return study_run.run_study(design, Path(datasets), nproc_per_node, parallel)
+
+
+def _settings(overrides: Overrides) -> list[Setting]:
+    if isinstance(overrides, Mapping):
+        return flatten(overrides, "overrides")
+    words = [overrides] if isinstance(overrides, str) else overrides or ()
+    return list(override_settings(words, "overrides"))

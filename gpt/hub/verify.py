@@ -1,0 +1,66 @@
+"""Load an export in transformers, and compare it with our model."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gpt.errors import first_line
+from gpt.hub.architectures import CODE_FILE, Architecture
+from gpt.model.outputs import computes, record_outputs
+from gpt.model.transformer import GPT
+
+MODULE = "gptlab_export"
+
+
+def fault_in_transformers(
+    folder: Path, form: Architecture, model: GPT, has_outputs: bool
+) -> str | None:
+    """A model without outputs overflows, and can only be loaded."""
+    try:
+        with _quietly(), _model_class(folder, form) as kind:
+            theirs, report = kind.from_pretrained(folder, output_loading_info=True)
+            outputs = record_outputs(model, lambda ids: theirs(ids).logits)
+    except OSError:
+        raise
+    except Exception as error:  # from transformers, or from any part
+        return f"it fails with {type(error).__name__} ({first_line(error)})"
+    if misfits := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+        return f"{misfits[0]} has no place"
+    if has_outputs and not (outputs and computes(model, outputs)):
+        return "its logits are not ours"
+    return None
+
+
+@contextmanager
+def _model_class(folder: Path, form: Architecture) -> Iterator[Any]:
+    """The bundled one is run here, so that it leaves nothing in transformers' cache of code."""
+    import transformers
+
+    if not form.code:
+        yield transformers.AutoModelForCausalLM
+        return
+    module = sys.modules[MODULE] = ModuleType(MODULE)
+    module.__file__ = str(folder / CODE_FILE)
+    try:
+        exec(compile(form.code, module.__file__, "exec", dont_inherit=True), vars(module))
+        yield module.GptlabForCausalLM
+    finally:
+        del sys.modules[MODULE]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    from transformers.utils import logging
+
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,119 @@
+"""The user's Python files, read once, so that what runs is what is recorded."""
+
+import ast
+import hashlib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpt import files
+from gpt.errors import UserError, suggest
+
+MAX_FILES, MAX_BYTES = 200, 2**20
+
+
+@dataclass(frozen=True)
+class Code:
+    """Files that import each other as if they lay in one folder."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    """By their paths in that folder."""
+    imports: tuple[str, ...] = ()
+    """Those that are run. The others are what these import."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """Where each was read, for messages and tracebacks."""
+
+    @classmethod
+    def of(cls, name: str, source: str) -> "Code":
+        return cls({name: source.encode()}, (name,), {name: name})
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self.checksums.items())).encode()).hexdigest()[:12]
+
+    @property
+    def modules(self) -> dict[str, str | None]:
+        """Each module's file, by the name that imports it. A plain folder has none."""
+        folders = (parent for name in self.files for parent in Path(name).parents[:-1])
+        plain: dict[str, str | None] = {".".join(folder.parts): None for folder in folders}
+        return plain | {module_name(name): name for name in self.files}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the classes that running it has made."""
+        return Code, (self.files, self.imports, self.origins)
+
+    def __or__(self, other: "Code") -> "Code":
+        for name in self.files.keys() & other.files.keys():
+            if self.files[name] != other.files[name]:
+                raise UserError(
+                    f"{self.origins[name]} and {other.origins[name]} have the same name, and a run "
+                    "keeps its code in one folder. Rename one."
+                )
+        imports = tuple(dict.fromkeys(self.imports + other.imports))
+        return Code(self.files | other.files, imports, other.origins | self.origins)
+
+
+def module_name(file: str) -> str:
+    parts = Path(file).with_suffix("").parts
+    parts = parts[:-1] if parts[-1] == "__init__" and len(parts) > 1 else parts
+    return ".".join(part.replace(".", "_") for part in parts)
+
+
+def is_users(module: str, modules: Iterable[str]) -> bool:
+    """A file of the user's never stands in for gptlab, torch or the standard library."""
+    package = module.partition(".")[0]
+    return package in modules and package not in {"gpt", "torch", *sys.stdlib_module_names}
+
+
+def imported_module(node: ast.ImportFrom, importer: str) -> str:
+    """The absolute name of what a `from` in the file `importer` names. It is empty for the top."""
+    folder = Path(importer).parts[: -node.level] if node.level else ()
+    return ".".join([*folder, *filter(None, [node.module])])
+
+
+def read_code(paths: Iterable[Path], origin: object) -> Code:
+    """These files, and every file in or below their folders that they import."""
+    code = Code()
+    for path in paths:
+        if path.suffix != ".py" or not path.is_file():
+            nearby = sorted(file.name for file in path.parent.glob("*.py"))
+            hint = suggest(path.name, nearby) if nearby else "Give the path of a .py file."
+            raise UserError(f"{origin}: imports names {path}, which is no Python file. {hint}")
+        found: dict[str, bytes] = {}
+        waiting = [path.name]
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found[name] = files.head(path.parent / name, MAX_BYTES + 1)
+                if len(found) > MAX_FILES or len(found[name]) > MAX_BYTES:
+                    raise UserError(
+                        f"{path} and what it imports are over the limit of {MAX_FILES} files of "
+                        "1 MiB each. Install the bulk of it as a package."
+                    )
+                waiting += _imported_files(found[name], name, path.parent)
+        code |= Code(found, (path.name,), {name: str(path.parent / name) for name in found})
+    return code
+
+
+def _imported_files(source: bytes, name: str, folder: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(source, folder / name)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        where = "".join(traceback.format_exception_only(error)).rstrip()
+        raise UserError(f"{folder / name} is not valid Python. Mend it.\n{where}") from error
+    modules = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            modules += [f"{imported_module(node, name)}.{a.name}".lstrip(".") for a in node.names]
+    for parts in (module.split(".") for module in modules if is_users(module, module.split("."))):
+        for stem in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
+            candidates = (f"{stem}.py", f"{stem}/__init__.py")
+            yield from (file for file in candidates if (folder / file).is_file())

@@ -1,0 +1,122 @@
+"""An arm's settings as the points of its grid. A setting whose value is a list is tuned."""
+
+import itertools
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpt.config.choice import PART_KEYS
+from gpt.config.loading import Setting, build_config, flatten, names_a_part, part_key
+from gpt.errors import UserError, suggest
+from gpt.parts.binding import available
+from gpt.parts.importer import run_code
+from gpt.parts.options import Option, options_of, read_option
+from gpt.training.recipe import Recipe, Resolver
+
+MAX_RUNS = 2000
+
+Point = tuple[dict[str, Any], Recipe]
+"""The tuned values, and the run that they make."""
+
+
+@dataclass
+class Grid:
+    resolver: Resolver
+    most_points: int
+    known_options: set[str] = field(default_factory=set)
+    """The dotted keys of the options that some arm's parts have."""
+
+    def points(self, base: list[Setting], shared: list[Setting], own: list[Setting]) -> list[Point]:
+        """An arm's own value replaces the grid's.
+
+        An option that the study sets for all arms, without naming its part, goes to those that
+        have it.
+        """
+        loose = _loose_options(shared)
+        settings = [s for s in [*shared, *own] if s not in loose]
+        settings += [s for s in loose if all(s.key != other.key for other in own)]
+        points: dict[str, Point] = {}
+        # The parts come first, because they decide which options there are, and which take lists.
+        for parts, named in self._expand(settings, [s for s in settings if names_a_part(s)]):
+            options = self._options([*base, *named])
+            named = [s for s in named if s not in loose or s.key in options]
+            lists = [s for s in named if not _is_one_value(s, options)]
+            for tuned, chosen in self._expand(named, lists):
+                points[str(parts | tuned)] = parts | tuned, self.resolver.resolve([*base, *chosen])
+                self._check_count(len(points))
+        order = [setting.key for setting in [*shared, *own]]
+        return [
+            (dict(sorted(tuned.items(), key=lambda item: order.index(item[0]))), recipe)
+            for tuned, recipe in points.values()
+        ]
+
+    def refuse_unused(self, shared: list[Setting]) -> None:
+        for key, _, origin in _loose_options(shared):
+            if key not in self.known_options:
+                hint = suggest(key, self.known_options) if self.known_options else "Remove it."
+                raise UserError(f"{origin}: {key} is not an option of any arm's part. {hint}")
+
+    def _expand(
+        self, settings: list[Setting], candidates: list[Setting]
+    ) -> list[tuple[dict[str, Any], list[Setting]]]:
+        """Every mix of the values that the candidates list. One that is overridden is dropped."""
+        last = {setting.key.removesuffix(".name"): setting for setting in settings}
+        lists = [setting for setting in candidates if isinstance(setting.value, list)]
+        tuned = [setting for setting in lists if setting in last.values()]
+        for key, values, origin in tuned:
+            if not values or len(set(map(str, values))) < len(values):
+                raise UserError(f"{origin}: list each value of {key} once, and at least one.")
+        self._check_count(math.prod(len(setting.value) for setting in tuned))
+
+        mixes = []
+        for values in itertools.product(*(setting.value for setting in tuned)):
+            point = {setting.key: value for setting, value in zip(tuned, values)}
+            chosen = []
+            for setting in settings:
+                if setting in tuned:
+                    chosen += flatten({setting.key: point[setting.key]}, setting.origin)
+                elif setting not in lists:
+                    chosen.append(setting)
+            mixes.append((point, chosen))
+        return mixes
+
+    def _options(self, settings: list[Setting]) -> dict[str, Option]:
+        choices = build_config([s for s in settings if names_a_part(s)]).choices
+        imported, options = run_code(self.resolver.imported(settings)), {}
+        for kind, choice in choices.items():
+            if factory := available(kind, imported).get(choice):
+                for name, option in options_of(kind, choice, factory).items():
+                    options[f"{PART_KEYS[kind]}.{name.lower()}"] = option
+        self.known_options |= options.keys()
+        return options
+
+    def _check_count(self, points: int) -> None:
+        if points > self.most_points:
+            raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
+
+
+def _loose_options(shared: list[Setting]) -> list[Setting]:
+    named = {
+        (part_key(s.key), s.origin)
+        for s in shared
+        if names_a_part(s) and not isinstance(s.value, list)
+    }
+    options = [s for s in shared if part_key(s.key) and not names_a_part(s)]
+    return [s for s in options if (part_key(s.key), s.origin) not in named]
+
+
+def _is_one_value(setting: Setting, options: dict[str, Option]) -> bool:
+    """As [0.9, 0.99] is for an optimizer's betas. A list of such lists is tuned."""
+    option = options.get(setting.key)
+    if (
+        option
+        and isinstance(setting.value, list)
+        and not any(isinstance(v, list) for v in setting.value)
+    ):
+        with suppress(ValueError):
+            is_typed = option.annotation is not option.empty or isinstance(
+                option.default, list | tuple
+            )
+            return is_typed and isinstance(read_option(option, setting.value), list | tuple | set)
+    return False

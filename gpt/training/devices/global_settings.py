@@ -1,0 +1,44 @@
+"""torch's global settings, which a call from Python neither depends on nor changes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from gpt.model.seeding import seeded
+
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """Inside, they are a new process's. Afterwards they are the caller's again."""
+    backends: Any = torch.backends
+    attributes = [
+        (backends.cuda.matmul, "fp32_precision"),
+        (backends.mkldnn.matmul, "fp32_precision"),
+        (torch.utils.deterministic, "fill_uninitialized_memory"),
+    ]
+    with ExitStack() as stack:  # which undoes in reverse
+        for owner, name in attributes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+        precision = "highest"
+        with suppress(RuntimeError):  # if the caller has used only the newer switches above
+            precision = torch.get_float32_matmul_precision()
+        stack.callback(torch.set_float32_matmul_precision, precision)
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if HUGE_PAGES not in os.environ:
+            stack.callback(os.environ.pop, HUGE_PAGES, None)
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+
+        torch.set_float32_matmul_precision("highest")
+        torch.set_default_dtype(torch.float32)
+        with seeded("call"), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            yield

@@ -1,0 +1,123 @@
+"""Any optimizer's state as named tensors and a JSON outline, so that nothing is pickled.
+
+This reads the optimizer's attributes and not its `state_dict`, which leaves out a counter that is
+kept on the optimizer itself, and whose loading casts every tensor to its parameter's type.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpt.training.optim.groups import GROUP_KEYS
+
+SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+NOT_STATE = ("defaults", "grad_scale", "found_inf")
+
+Node = Any
+"""A plain value, or {its type: its content}. An empty one stands for what is not state."""
+
+
+@dataclass
+class State:
+    outline: Node = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """The live ones, with a parameter's under its name, as in head.weight.exp_avg."""
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """All but the values, for JSON."""
+        table = {n: [list(t.shape), str(t.dtype), t.is_cpu] for n, t in self.tensors.items()}
+        is_all_cpu = all(tensor.is_cpu for tensor in self.tensors.values())
+        return {"outline": self.outline, "tensors": table, "is_all_cpu": is_all_cpu}
+
+    def to_receive(self, layout: Mapping[str, Any], device: torch.device) -> "State":
+        """A state of a saved layout, in this one's tensors as far as it has them."""
+        tensors = {}
+        for name, (shape, kind, is_cpu) in layout["tensors"].items():
+            own, dtype = self.tensors.get(name), getattr(torch, kind.removeprefix("torch."))
+            if own is None or (list(own.shape), own.dtype) != (shape, dtype):
+                # From a run on a CPU, only torch's step counts belong on the host.
+                is_host = is_cpu and (not layout["is_all_cpu"] or name.endswith(".step"))
+                own = torch.empty(shape, dtype=dtype, device="cpu" if is_host else device)
+            tensors[name] = own
+        return State(layout["outline"], tensors)
+
+
+def read_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> State:
+    state = State()
+    names = {id(tensor): name for name, tensor in parameters.items()}
+    paths: dict[int, str] = {}
+
+    def encode(value: Any, path: str) -> Node:
+        if isinstance(value, np.generic):
+            return encode(value.item(), path)
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if id(value) in names:
+            return {"parameter": names[id(value)]}
+        if isinstance(value, Tensor):
+            state.tensors[paths.setdefault(id(value), path.removeprefix(".state."))] = value
+            return {"tensor": paths[id(value)]}
+        if isinstance(value, torch.Generator):
+            return {"generator": value.get_state().numpy().tobytes().hex()}
+        if isinstance(value, Mapping):
+            keys = [(encode(key, path), names.get(id(key), key), key) for key in value]
+            return {"dict": [[k, encode(value[key], f"{path}.{name}")] for k, name, key in keys]}
+        for kind, sequence in SEQUENCES.items():
+            if isinstance(value, sequence):
+                items = [encode(item, f"{path}.{n}") for n, item in enumerate(value)]
+                is_state = not items or any(item != {} for item in items)
+                return {kind: items, "maxlen": getattr(value, "maxlen", None)} if is_state else {}
+        if hasattr(value, "param_groups"):
+            own = {"state": value.state} | vars(value)
+            own["param_groups"] = {
+                number: {key: item for key, item in group.items() if key not in GROUP_KEYS}
+                for number, group in enumerate(own.pop("param_groups", []))
+            }
+            skipped = (*NOT_STATE, *(key for key in own if key.startswith("_optimizer_")))
+            return {"optimizer": encode({k: v for k, v in own.items() if k not in skipped}, path)}
+        return {}
+
+    state.outline = encode(optimizer, "")
+    return state
+
+
+def write_state(optimizer: Any, parameters: Mapping[str, Tensor], state: State) -> None:
+    """Into a new optimizer. Its containers are filled in place, as it may know them twice."""
+
+    def decode(node: Node, own: Any = None) -> Any:
+        match node:
+            case {"parameter": name}:
+                return parameters[name]
+            case {"tensor": name}:
+                return state.tensors[name]
+            case {"generator": digits}:
+                saved = torch.tensor(list(bytes.fromhex(digits)), dtype=torch.uint8)
+                return (own or torch.Generator()).set_state(saved)
+            case {"dict": pairs}:
+                own = own if isinstance(own, dict) else {}
+                for key, value in ((decode(key), value) for key, value in pairs if value != {}):
+                    own[key] = decode(value, own.get(key))
+                return own
+            case {"optimizer": attributes}:
+                groups = vars(own).get("param_groups", [])
+                found = decode(attributes, vars(own) | {"param_groups": dict(enumerate(groups))})
+                vars(own).update({k: v for k, v in found.items() if k != "param_groups"})
+                return own
+            case {"maxlen": longest}:
+                kind = next(kind for kind in SEQUENCES if kind in node)
+                has_own = isinstance(own, list | tuple) and len(own) == len(node[kind])
+                items = [
+                    decode(item, own[n] if has_own else None) for n, item in enumerate(node[kind])
+                ]
+                return deque(items, longest) if kind == "deque" else SEQUENCES[kind](items)
+            case dict():
+                return own
+        return node
+
+    decode(state.outline, optimizer)

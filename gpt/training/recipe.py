@@ -1,0 +1,171 @@
+"""From settings to all that a run needs but its data: bound parts, code and starting weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from gpt import files
+from gpt.config import Config, ModelConfig
+from gpt.config.choice import NETWORK_KINDS, PART_KEYS, chosen
+from gpt.config.loading import Setting, build_config
+from gpt.errors import UserError
+from gpt.inference.loading import LoadedModel, checkpoint_code, load_model
+from gpt.model.build import build_model, nudge
+from gpt.model.registry import REGISTRY, factory_of
+from gpt.model.transformer import GPT
+from gpt.model.weights import assemble
+from gpt.parts.binding import Blame, bind
+from gpt.parts.code import Code, read_code
+from gpt.parts.extract import extract
+from gpt.parts.importer import run_code
+from gpt.parts.notebook import write_down
+from gpt.parts.trust import check_trusted
+from gpt.records.checkpoint import manifests
+from gpt.records.code_folder import CODE_FOLDER
+from gpt.records.run_folder import CONFIG_HEADER, RunFolder
+from gpt.training.behaviour import measure_behaviour
+from gpt.training.vetting import own_choices
+
+# These describe how a model is trained, and not what its weights compute.
+NOT_INHERITED = {"drop_rate", "init", "zero_init"}
+INHERITED_FILE = "inherited_parts.py"
+
+
+class Ancestor(NamedTuple):
+    """What a run takes from the model that it starts from, but for the weights."""
+
+    config: ModelConfig
+    code: Code
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    """With its parts bound, and its imports as they are in the run folder."""
+    code: Code
+    load: Callable[[str], LoadedModel]
+
+    def initial_model(self) -> GPT:
+        config = self.config
+        name, seed = config.train.init_from, config.train.seed
+        model = (
+            _pretrained(config, self.load(name), name) if name else build_model(config.model, seed)
+        )
+        return nudge(model, seed) if config.train.nudge else model
+
+
+@dataclass
+class Resolver:
+    """Makes recipes. It reads each file and model once, so that a study's arms get the same."""
+
+    trust_code: bool = False
+    _codes: dict[tuple[str, ...], Code] = field(default_factory=dict)
+    _models: dict[str, LoadedModel] = field(default_factory=dict)
+
+    def resolve(self, settings: list[Setting], ancestor: Ancestor | None = None) -> Recipe:
+        config, code = build_config(settings), self.imported(settings)
+        if name := config.train.init_from:
+            ancestor = ancestor or Ancestor(self.load(name).model.config, self.load(name).code)
+            config, code = _inherit(config, code, ancestor, self.trust_code)
+
+        def blame(key: str) -> str:
+            origins = [s.origin for s in settings if s.key.removesuffix(".name") == key]
+            return origins[-1] if origins else "The config"
+
+        config = bind_config(config, code, blame)
+        code = _with_notebook_parts(config, code)
+        imports = tuple(f"{CODE_FOLDER}/{file}" for file in code.imports)
+        return Recipe(config.model_copy(update={"imports": imports}), code, self.load)
+
+    def imported(self, settings: list[Setting]) -> Code:
+        imports = [setting for setting in settings if setting.key == "imports"]
+        if (paths := tuple(setting.value for setting in imports)) not in self._codes:
+            code = Code()
+            for _, path, origin in imports:
+                code |= (own := read_code([Path(path)], origin))
+                if not self.trust_code and _came_with_a_model(Path(origin)):
+                    check_trusted(own, origin)
+            _refuse_shipped_names(code)
+            self._codes[paths] = code
+        return self._codes[paths]
+
+    def load(self, name: str) -> LoadedModel:
+        if name not in self._models:
+            self._models[name] = load_model(name, trust_code=self.trust_code)
+        return self._models[name]
+
+
+def own_ancestor(folder: RunFolder) -> Ancestor | None:
+    """Once a run has a checkpoint, it no longer needs the model that it started from."""
+    for path, manifest in manifests(folder):
+        return Ancestor(manifest.config.model, checkpoint_code(path, manifest))
+    return None
+
+
+def _came_with_a_model(config: Path) -> bool:
+    """Whether it is a run folder's config, or an export's recipe."""
+    records = ("checkpoints", "metrics.jsonl", "report.json", "model.safetensors")
+    has_header = files.head(config).startswith(CONFIG_HEADER.strip().encode())
+    is_beside_records = any((config.parent / name).exists() for name in records)
+    return config.name in ("config.yaml", "recipe.yaml") and (has_header or is_beside_records)
+
+
+def _refuse_shipped_names(code: Code) -> None:
+    for kind, name in run_code(code):
+        if name in REGISTRY[kind]:
+            raise UserError(
+                f"{', '.join(code.imports)}: {name} is the name of a {kind} that gptlab ships. "
+                "Register yours under another."
+            )
+
+
+def _inherit(
+    config: Config, code: Code, ancestor: Ancestor, is_trusted: bool
+) -> tuple[Config, Code]:
+    """The model's keys that the user left out, and the parts that the user does not import."""
+    own = config.model.model_fields_set | NOT_INHERITED
+    config = config.updated(model={key: v for key, v in ancestor.config if key not in own})
+    named = [(kind, str(chosen(config.model, kind))) for kind in NETWORK_KINDS]
+    known = {*run_code(code), *((kind, name) for kind in REGISTRY for name in REGISTRY[kind])}
+    if missing := [key for key in named if key not in known]:
+        if not is_trusted:
+            check_trusted(ancestor.code, "The run")
+        code |= extract(ancestor.code, missing, INHERITED_FILE)
+    return config, code
+
+
+def bind_config(config: Config, code: Code, blame: Blame = str) -> Config:
+    sections = {}
+    for name in ("model", "train"):
+        kinds = [kind for kind, key in PART_KEYS.items() if key.startswith(name)]
+        sections[name] = bind(getattr(config, name), kinds, run_code(code), blame)
+    return config.model_copy(update=sections)
+
+
+def _with_notebook_parts(config: Config, code: Code) -> Code:
+    """Add a copy of the parts that no file defines, if one can be made that behaves as they do."""
+    keys = {(kind, str(choice)): choice for kind, choice in own_choices(config).items()}
+    live = {key: factory_of(key[0], c) for key, c in keys.items() if key not in run_code(code)}
+    if not live or not (copy := write_down(live)):
+        return code
+    wanted = measure_behaviour(config)
+    try:
+        both = code | copy
+        return both if measure_behaviour(bind_config(config, both)) == wanted else code
+    except Exception:  # the copy is at fault, since the parts themselves have just run
+        return code
+
+
+def _pretrained(config: Config, source: LoadedModel, name: str) -> GPT:
+    for key, ours, theirs in [
+        ("data.tokenizer", config.data.tokenizer, source.tokenizer),
+        ("model.n_heads", config.model.n_heads, source.model.config.n_heads),
+    ]:
+        if ours != theirs:
+            raise UserError(f"{key} is {ours}, but that of {name} is {theirs}. Set it to {theirs}.")
+    weights = source.model.state_dict()
+    if source.model.config.positions == "learned":
+        table = weights["position_embedding.weight"]
+        weights["position_embedding.weight"] = table[: config.model.context_length]
+    return assemble(config.model, source.model.seed, weights, name)
