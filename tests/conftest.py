@@ -1,17 +1,22 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import processes
 from support.hub import serve_hub
+from support.processes import gptlab
 
 from gpt.data.documents import Source
 from gpt.data.prepare import prepare
 from gpt.data.tokenizer import load_tokenizer
+from gpt.model.registry import USERS_PARTS
 from gpt.records import charts
+from gpt.study import launch
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, children start half as fast
 # Two tests run at a time, and their models are too small to gain from threads.
@@ -64,6 +69,44 @@ def workspace(tmp_path, monkeypatch, datasets, request):
     yield tmp_path
     processes.kill_leftovers()
     torch.use_deterministic_algorithms(False)
+    USERS_PARTS.clear()
+
+
+@pytest.fixture
+def zoo():
+    """tiny.yaml imports zoo.py, a user's file of parts."""
+    shutil.copy(Path(__file__).parent / "support/zoo.py", "zoo.py")
+    Path("tiny.yaml").write_text(TINY + "imports: [zoo.py]\n")
+
+
+@pytest.fixture
+def stranger(tmp_path, monkeypatch):
+    """Call it to become a user who has trained with nothing."""
+    return lambda: monkeypatch.setenv("XDG_CACHE_HOME", tempfile.mkdtemp(dir=tmp_path))
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """A study's runs train in this process. Returns their names."""
+    names, start = [], launch.Launcher._start
+
+    class Finished:
+        def __init__(self, command, **_):
+            if names[-1] != "crash, seed 2":
+                gptlab(*command[command.index("train") :])
+
+        def poll(self):
+            return 0
+
+        def communicate(self): ...
+
+    def in_process(self, trial, place):
+        names.append(trial.name)
+        return start(self, trial, place)
+
+    monkeypatch.setattr(launch, "subprocess", SimpleNamespace(Popen=Finished, PIPE=None))
+    monkeypatch.setattr(launch.Launcher, "_start", in_process)
+    return names
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def order(monkeypatch):
     order, rng = [], random.Random(0)
 
     class Scripted:
-        def __init__(self, config, is_peer, trace):
+        def __init__(self, config, code, is_peer, trace):
             self.train, self.is_peer = config.train, is_peer
             self.compiled = config.train.compile is True
             self.seconds = (4 - self.compiled if is_peer else 2) * 8 / config.train.microbatch_size

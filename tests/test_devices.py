@@ -143,7 +143,13 @@ class LongestSum(TorchDispatchMode):
     terms = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket.__name__.rstrip("_") in ("mm", "addmm", "bmm", "baddbmm"):
+        is_product = function.overloadpacket.__name__.rstrip("_") in (
+            "mm",
+            "addmm",
+            "bmm",
+            "baddbmm",
+        )
+        if is_product and args[-1].dtype != torch.float64:  # which only the host has
             self.terms = max(self.terms, args[-1].size(-2))
         return function(*args, **kwargs or {})
 
@@ -156,6 +162,9 @@ def test_no_product_sums_more_terms_than_the_device_gets_right(chunk, monkeypatc
     settings |= {"train__microbatch_size": 16}
     train("plain", **settings).ok()
     monkeypatch.setitem(loss.LONGEST_SUM, "cpu", 200)
+    # What runs on the host whatever the device.
+    monkeypatch.setattr("gpt.training.run.describe_code", lambda *_: None)
+    monkeypatch.setattr("gpt.training.run.check_parts", lambda config: [])
     with LongestSum() as longest:
         train("short", **settings).ok()
     assert longest.terms == 200

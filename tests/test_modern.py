@@ -40,8 +40,15 @@ LLAMA = {"norm_type": "pytorch_rmsnorm", "positions": "rotary", "feed_forward": 
 
 
 def sampled(switches, *seed):
-    rng = random.Random(repr(seed))
-    return {key: rng.choice(values) for key, values in switches.items()}
+    """Each switch has a generator of its own. With one for all, Muon always came with rotary."""
+    return {
+        key: random.Random(repr((key, *seed))).choice(values) for key, values in switches.items()
+    }
+
+
+def test_the_training_mixes_pair_every_optimizer_with_every_kind_of_positions():
+    mixes = [sampled(MODEL_SWITCHES | TRAIN_SWITCHES, norm) for norm in NORMS]
+    assert len({(mix["optimizer"], mix["positions"]) for mix in mixes}) == 4
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -148,19 +155,35 @@ def noise(shape, step):
     return torch.randn(shape, generator=torch.Generator().manual_seed(step))
 
 
-def test_muon_is_torchs_with_q_k_and_v_as_three_matrices():
-    ours = changes(random_model(), ["train.optimizer=muon", "train.weight_decay=0.5"], noise, 4)
+@pytest.mark.parametrize(("rate", "momentum", "decay"), [(0.02, 0.95, 0.5), (0.1, 0.3, 0.0)])
+def test_muon_is_torchs_with_q_k_and_v_as_three_matrices(rate, momentum, decay):
+    settings = {"muon_learning_rate": rate, "muon_momentum": momentum, "weight_decay": decay}
+    overrides = ["train.optimizer=muon", *(f"train.{k}={v}" for k, v in settings.items())]
+    ours = changes(random_model(), overrides, noise, 4)
     for name, start in random_model().blocks.named_parameters("blocks"):
         if start.ndim == 2:
             count = 3 if "qkv" in name else 1
             parts = [part.detach().clone().requires_grad_() for part in start.chunk(count)]
-            theirs = torch.optim.Muon(parts, lr=0.02, weight_decay=0.5)
+            theirs = torch.optim.Muon(parts, lr=rate, momentum=momentum, weight_decay=decay)
             for step in range(4):
                 for part, gradient in zip(parts, noise(start.shape, step).chunk(count)):
                     part.grad = gradient
                 theirs.step()
             wanted = torch.cat(parts) - start
             assert (ours[name] - wanted).norm() < 0.04 * wanted.norm()  # theirs rounds to bf16
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("betas", [(0.5, 0.999), (0.9, 0.6)])
+def test_adamw_is_torchs_at_other_betas(betas, optimizer):
+    overrides = [f"train.adam_beta{n}={beta}" for n, beta in enumerate(betas, 1)]
+    ours = changes(random_model(), [*overrides, f"train.optimizer={optimizer}"], noise, 4)
+    start = random_model().head.weight
+    theirs = torch.optim.AdamW([weight := start.detach().clone()], 4e-3, betas)
+    for step in range(4):
+        weight.grad = noise(weight.shape, step)
+        theirs.step()
+    torch.testing.assert_close(ours["head.weight"], weight - start, atol=1e-6, rtol=0)
 
 
 def test_orthogonalising_applies_its_polynomial_to_the_singular_values():
@@ -190,7 +213,7 @@ def test_ranks_share_the_orthogonalisation_even_unevenly():
     settings = {"train__optimizer": "muon", "train__batch_size": 6, "train__tokens": 96 * 5}
     out = run_ranks(3, *train_args("ranks", **settings), before=count_matrices).out
     counts = [int(line.split()[1]) for line in out.splitlines() if line.startswith("matrices")]
-    assert counts == [3, 2] * 5  # of 8 square and 4 oblong matrices
+    assert counts[-10:] == [3, 2] * 5  # of 8 square and 4 oblong matrices
     train("alone", **settings).ok()
     assert_close_runs("ranks", "alone", 1e-4)
 

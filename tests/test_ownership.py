@@ -14,7 +14,6 @@ from support.processes import gptlab
 from support.runs import snapshot, train
 
 from gpt import files
-from gpt.study.launch import Launcher
 
 RUN = [
     "config.yaml",
@@ -24,6 +23,9 @@ RUN = [
     "loss.png",
     "probes.png",
     ".lock",
+    "parts.png",
+    "code/gptlab.json",
+    "code/mine.py",
 ]
 RUN += [f"checkpoints/{folder}/model.pt" for folder in ("step-1000", "best", "latest", ".step-1")]
 RUN += ["checkpoints/step-00000010/model.safetensors", "checkpoints/.latest", ".report.md.partial"]
@@ -46,26 +48,8 @@ COMMANDS = {
 
 
 @pytest.fixture
-def inputs(monkeypatch):
-    """A run and a study file. The study's runs train in this process."""
-
-    class Finished:
-        def __init__(self, command, **_):
-            gptlab(*command[command.index("train") :])
-
-        def poll(self):
-            return 0
-
-        def communicate(self): ...
-
-    start = Launcher._start
-
-    def in_process(*args):
-        with monkeypatch.context() as patch:
-            patch.setattr("subprocess.Popen", Finished)
-            return start(*args)
-
-    monkeypatch.setattr(Launcher, "_start", in_process)
+def inputs(started):
+    """A run and a study file."""
     Path("s.yaml").write_text("base: tiny\nseeds: [1]\nbaseline: a\narms: {a: {}, b: {}}")
     train("run").ok()
 

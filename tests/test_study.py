@@ -12,7 +12,7 @@ from support.runs import report, snapshot, strict_json, train, wait_for_step
 
 from gpt.config.shipped import STUDIES, shipped
 from gpt.study.design import load_study
-from gpt.study.launch import Launcher, share_out
+from gpt.study.launch import share_out
 
 
 def write(arms="{a: {}, b: {model.norm_type: pytorch_rmsnorm}}", seeds="[1, 2, 3]", more=""):
@@ -29,30 +29,6 @@ def arms():
 
 def losses(arm):
     return [run["test_loss"] for run in arms()[arm]["runs"]]
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """Trials train in this process. Returns their names."""
-    names = []
-
-    class Finished:
-        def poll(self):
-            return 0
-
-        def communicate(self): ...
-
-    def start(self, trial, place):
-        names.append(trial.name)
-        trial.folder.path.parent.mkdir(parents=True, exist_ok=True)
-        Path("trial.yaml").write_text(trial.config.model_dump_json())
-        if trial.cell.arm != "crash" or trial.seed != 2:
-            gptlab("train", "trial.yaml", "datasets", "--run-dir", trial.folder.path)
-        trial.log_file.touch()
-        return Finished()
-
-    monkeypatch.setattr(Launcher, "_start", start)
-    return names
 
 
 def test_verdicts_are_paired_and_only_what_is_new_runs(started):
@@ -166,7 +142,7 @@ def test_an_arm_can_extend_another_config_and_keeps_the_budget():
     ("content", "words"),
     [
         ({"arms": "{a: {}, b: {model.norm_typ: x}}"}, ["arm b", "model.norm_type?"]),
-        ({"arms": "{a: {}, b: {model.norm_type: rms}}"}, ["Arm b", "model.norm_type"]),
+        ({"arms": "{a: {}, b: {model.norm_type: rms}}"}, ["arm b", "model.norm_type"]),
         ({"arms": "{a: {}, b: {train.tokens: 1e9}}"}, ["Arm b", "too few tokens"]),
         ({"arms": "{aa: {}}"}, ["baseline", "Did you mean aa?"]),
         ({"seeds": "[1, 1]"}, ["twice"]),

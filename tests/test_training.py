@@ -41,6 +41,13 @@ def test_the_reference_configs_share_the_published_schedule(name):
     assert (config.data.shuffle, config.train.device) == (False, "cuda")
 
 
+def test_each_reference_config_has_its_norm_and_differs_in_nothing_else():
+    norms = ["handrolled_layernorm", "pytorch_layernorm", "handrolled_rmsnorm", "pytorch_rmsnorm"]
+    configs = [load_config(name) for name in shipped() if "rmsnorm" in name]
+    assert [config.model.norm_type for config in configs] == [*norms, "no_norm"]
+    assert all(configs[0].differences(c).keys() == {"model.norm_type"} for c in configs[1:])
+
+
 def windows(file, start, count):
     tokens = torch.from_numpy(load_file(f"datasets/tiny/{file}.safetensors")["tokens"].astype(int))
     return tokens[start:].unfold(0, 17, 16)[:count]

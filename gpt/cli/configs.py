@@ -1,30 +1,47 @@
 """gptlab configs"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from gpt.cli.common import echo, echo_table, set_option
+from gpt.cli.common import echo, echo_table, set_option, trust_option
+
+if TYPE_CHECKING:
+    from gpt.config import Config
 
 
 @click.command()
 @click.argument("config", required=False)
 @set_option
-def configs(config: str | None, overrides: tuple[str, ...]) -> None:
+@trust_option
+def configs(config: str | None, overrides: tuple[str, ...], trust_code: bool) -> None:
     """List the shipped configs and studies.
 
     With a CONFIG, print every setting of it instead.
     """
-    from gpt.config import load_config
     from gpt.config.shipped import CONFIGS, STUDIES, shipped
     from gpt.records.run_folder import config_text
 
     if config:
-        echo(config_text(load_config(config, overrides)).rstrip())
+        echo(config_text(_checked(config, overrides, trust_code)).rstrip())
         return
     for title, folder in (("Configs", CONFIGS), ("\nStudies", STUDIES)):
         echo(title)
         echo_table([(f"  {name}", _description(path)) for name, path in shipped(folder).items()])
+
+
+def _checked(name: str, overrides: tuple[str, ...], trust_code: bool) -> "Config":
+    from gpt.config.loading import build_config, read_settings
+
+    config = build_config(settings := read_settings(name, overrides))
+    if not config.imports and not any(choice.options for choice in config.choices.values()):
+        return config  # without waiting for torch
+
+    from gpt.training.recipe import Resolver
+
+    resolved = Resolver(trust_code).resolve(settings).config
+    return resolved.model_copy(update={"imports": config.imports})
 
 
 def _description(path: Path) -> str:

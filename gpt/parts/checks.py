@@ -39,6 +39,7 @@ def check_model(model: GPT) -> None:
         _check_weights_stay(model.train(is_training), short)
         _check_state(model, short)
         _check_causal(model, batch)
+    _check_fused_loss(model.eval(), short)
 
 
 def unzeroed_parts(model: GPT) -> list[str]:
@@ -119,7 +120,7 @@ def _check_wiring(model: GPT, ids: Tensor) -> None:
     if rotate := getattr(positions, "rotate", None):
         vars(positions)["rotate"] = lambda *args: rotations.append(args) or rotate(*args)  # type: ignore[func-returns-value]
     with keeping_buffers(model), _watching_parts(model, check_shape), seeded("wiring"):
-        logits = model(ids)
+        model(ids)
     vars(positions).pop("rotate", None)
     if rotate and not rotations:
         raise UserError(
@@ -129,8 +130,10 @@ def _check_wiring(model: GPT, ids: Tensor) -> None:
             "context.rotate. Or set model.positions to learned."
         )
 
-    batch = torch.cat([ids, ids[:, :1]], 1)
-    with keeping_buffers(model), seeded("wiring"):
+
+def _check_fused_loss(model: GPT, ids: Tensor) -> None:
+    batch, logits = torch.cat([ids, ids[:, :1]], 1), _logits(model, ids)
+    with keeping_buffers(model), seeded("causal"), _WithoutDropout():
         fused = Objective(model)(batch, torch.tensor(1 / ids.numel()))[1]["loss"]
     if not _is_close(fused, F.cross_entropy(logits.float().mT, batch[:, 1:])):
         raise UserError(

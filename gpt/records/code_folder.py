@@ -41,7 +41,8 @@ class Snapshot:
         for name, content in (new | {RECORD_FILE: json.dumps(record, indent=2).encode()}).items():
             with files.writing(folder / name):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            files.write_whole(folder / name, content)
+            if files.head(folder / name, len(content) + 1) != content or not content:
+                files.write_whole(folder / name, content)
 
 
 def our_files(run: Path) -> set[str]:

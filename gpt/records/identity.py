@@ -62,6 +62,9 @@ class CodeRecord(BaseModel):
             what = f"the model had {earlier.parameters:,} parameters and has {self.parameters:,}"
         if not what and any(earlier.numbers.get(key, n) != n for key, n in self.numbers.items()):
             what = "a number in one of its parts is another"
+        for key, value in self.options.items():
+            if earlier.options.get(key, value) != value:
+                what = f"{key} was {earlier.options[key]} and is now {value}"
         cause = ", ".join(files) or "something that its parts import, read or refer to"
         return what and f"{what}, after a change to {cause}"
 

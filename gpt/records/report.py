@@ -43,18 +43,22 @@ class Experiment(BaseModel):
 
     def changes_from(self, earlier: "Experiment") -> list[str]:
         """What makes this another experiment."""
-        settings = earlier.config.differences(self.config)
-        if self.code and earlier.code:  # an option that is left out is the same as its default
+        settings, code = earlier.config.differences(self.config), None
+        if self.code and earlier.code:
+            # An option counts by its value, whether that is in the config or is its default.
             was, now = earlier.code.options, self.code.options
-            settings = {key: pair for key, pair in settings.items() if key not in was | now}
-            settings |= {k: (was[k], now[k]) for k in now if k in was and was[k] != now[k]}
+            settings = {
+                key: pair
+                for key, pair in settings.items()
+                if key not in was | now or (key in was and key in now and was[key] != now[key])
+            }
+            code = self.code.change_from(earlier.code)
         changes = [
             f"{key} was {before} and is now {after}"
             for key, (before, after) in settings.items()
             if not (before == LOCAL_MODEL and after)
         ]
-        if not changes and self.code and earlier.code:
-            changes += filter(None, [self.code.change_from(earlier.code)])
+        changes = changes or ([code] if code else [])
         return changes + [
             f"the fingerprint of {name}.safetensors has changed"
             for name in self.fingerprints

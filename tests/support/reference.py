@@ -9,6 +9,7 @@ from gpt.hub.export import export
 from gpt.inference.loading import LoadedModel, load_model
 from gpt.inference.sampling import Sampling, generate
 from gpt.model.build import build_model
+from gpt.parts.code import Code
 
 
 def small_config(**changes):
@@ -70,11 +71,12 @@ def as_transformers(model):
 
 
 @torch.no_grad()
-def assert_exports_exactly(model):
+def assert_exports_exactly(model, code=None):
     """In transformers and back in gptlab, with padding and a cache. Returns its model_type."""
     from transformers import AutoModelForCausalLM
 
-    remote_code = export(LoadedModel(model, "bytes", Path()), Path("out"), "out", overwrite=True)
+    loaded = LoadedModel(model, "bytes", Path(), code=code or Code())
+    remote_code = export(loaded, Path("out"), "out", overwrite=True)
     theirs = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=remote_code)
     ids = random_ids(2, 16, below=256)
     torch.testing.assert_close(theirs(ids).logits, model(ids), atol=1e-4, rtol=1e-5)
@@ -84,7 +86,9 @@ def assert_exports_exactly(model):
     mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
     made = theirs.generate(ids[:, :5], attention_mask=mask, max_new_tokens=8, do_sample=False)
     for row, prompt in zip(made[:, 5:].tolist(), (ids[0, :5], ids[1, 2:5])):
-        ours = list(generate(model, prompt.tolist(), 256, Sampling(8, temperature=0)))
+        ours = list(
+            generate(model, prompt.tolist(), 256, Sampling(8, temperature=0), cached=not code)
+        )
         assert [token for token in row if token != 256] == ours
 
     back = load_model("out").model

@@ -1,0 +1,157 @@
+"""The commands as functions, in a notebook's conditions."""
+
+import linecache
+import os
+import random
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.processes import Command, gptlab
+from support.runs import assert_same_run, report, train
+
+import gpt
+from gpt.model.registry import USERS_PARTS
+from gpt.training.loop.step import Trainer
+
+IMPORTS = "import gpt, torch\nfrom torch import nn\nx = torch.ones(3)\nPOWER = 3"
+CELL = """
+def size(x):
+    return x.abs().pow(POWER).mean(-1, keepdim=True) ** (1 / POWER)
+
+@gpt.register("norm", "cell")
+class CellNorm(nn.Module):
+    def __init__(self, width, eps):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        return x / size(x) * self.weight
+"""
+OWN = {"model.norm_type": "cell"}
+
+
+@pytest.fixture
+def run_cell():
+    """As IPython does: in a `__main__` that has no file, with the source in linecache alone."""
+    namespace = {"__name__": "__main__"}
+
+    def run(source, *, has_source=True):
+        name = f"<cell {hash((source, has_source))}>"
+        if has_source:
+            linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+        exec(compile(source, name, "exec"), namespace)
+
+    run(IMPORTS)
+    return run
+
+
+def test_the_functions_give_what_the_commands_do():
+    train("command", train__seed=3).ok()
+    result = gpt.train("tiny.yaml", "datasets", overrides={"train.seed": 3})
+    assert_same_run("runs/tiny", "command")
+    assert result.test_loss == report("command")["test_loss"]
+    gpt.train({"extends": "tiny", "train": {"seed": 3}}, Path("datasets"), run_dir="mapping")
+    gpt.train(result.config, "datasets", run_dir="config", overrides=["train.keep_best=false"])
+    assert_same_run("mapping", "command")
+    assert_same_run("config", "command")
+    assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
+
+
+def test_they_raise():
+    with pytest.raises(gpt.UserError, match=r"Did you mean train\.seed"):
+        gpt.train("tiny", "datasets", overrides={"train.sed": 1})
+    with pytest.raises(gpt.UserError, match="neither a folder"):
+        gpt.load("no/such/folder")
+    with pytest.raises(gpt.UserError, match="neither a file"):
+        gpt.run_study("nothing", "datasets")
+    gpt.register("norm", "broken")(lambda width, eps: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        gpt.train("tiny", "datasets", overrides={"model.norm_type": "broken"})
+
+
+def global_settings():
+    return [
+        torch.get_deterministic_debug_mode(),
+        torch.utils.deterministic.fill_uninitialized_memory,
+        torch.get_float32_matmul_precision(),
+        torch.backends.mkldnn.matmul.fp32_precision,
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        torch.get_num_threads(),
+        torch.get_rng_state().tolist(),
+        np.random.get_state()[1].tolist(),
+        random.getstate(),
+        [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)],
+        dict(os.environ),
+    ]
+
+
+def test_they_neither_change_global_settings_nor_depend_on_them(started, monkeypatch):
+    wide = {"model.emb_dim": 256, "train.tokens": 256}
+    gpt.train("tiny", "datasets", run_dir="plain", overrides=wide)
+    Path("s.yaml").write_text("base: tiny\nseeds: [1]\nbaseline: a\narms: {a: {}}")
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    torch.utils.deterministic.fill_uninitialized_memory = True
+    torch.set_float32_matmul_precision("medium")
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.no_grad():
+            before = global_settings()
+            gpt.train("tiny", "datasets", run_dir="odd", overrides=wide)
+            gpt.evaluate(gpt.load("odd"), "datasets/tiny")
+            assert gpt.run_study("s", "datasets").is_finished
+            assert global_settings() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.set_default_dtype(torch.float32)
+    assert_same_run("odd", "plain")
+
+
+def test_training_works_on_a_thread():
+    thread = threading.Thread(target=gpt.train, args=("tiny", "datasets"))
+    thread.start()
+    thread.join()
+    assert report("runs/tiny")["status"] == "completed"
+
+
+def test_an_interrupt_saves_and_then_reaches_the_caller(monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *a: signal.raise_signal(signal.SIGINT) or step(*a))
+    with pytest.raises(KeyboardInterrupt):
+        gpt.train("tiny", "datasets")
+    assert (report("runs/tiny")["status"], report("runs/tiny")["steps"]) == ("stopped", 1)
+
+
+def test_a_part_from_a_cell_is_kept_with_its_run(run_cell, started):
+    run_cell(CELL)
+    result = gpt.train("tiny", "datasets", overrides=OWN)
+    Path("s.yaml").write_text("base: tiny\nseeds: [42]\nbaseline: a\narms: {a: {}}")
+    assert gpt.run_study("s", "datasets", overrides=OWN).arms["a"].mean == result.test_loss
+
+    run_cell("POWER = 4")
+    with pytest.raises(gpt.UserError, match="different experiment"):
+        gpt.train("tiny", "datasets", overrides=OWN)
+    assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
+    USERS_PARTS.clear()  # as in another process
+    assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
+    gptlab("export", "runs/tiny", "--out", "out").ok()
+
+
+def test_a_part_without_source_trains_and_loads_while_it_is_the_same(run_cell):
+    run_cell(CELL, has_source=False)
+    result = gpt.train("tiny", "datasets", overrides=OWN)
+    assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
+    gptlab("export", "runs/tiny", "--out", "out").refused("no copy of the norm cell")
+    run_cell("POWER = 4")
+    with pytest.raises(gpt.UserError, match="no longer computes"):
+        gpt.load("runs/tiny")
+
+
+def test_importing_gpt_loads_neither_torch_nor_pydantic():
+    script = "import sys, gpt; sys.exit(bool({'torch', 'pydantic'} & sys.modules.keys()))"
+    Command(sys.executable, "-c", script).wait().ok()
