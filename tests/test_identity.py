@@ -78,10 +78,11 @@ def test_edits_that_change_nothing_are_no_obstacle():
     )
     edit("power: float = 1.0", "power: float = 1.0, later: int = 3")
     edit('gpt.log_metric("layer", self.layer)', 'gpt.log_metric("top", x.max())')
-    train("run", **OWN | {"model__norm_type": "{name: lp, power: 1}"}).ok()
+    train("run", **OWN).ok()
     assert_same_run("run", "unbroken")
     assert Path("run/code/zoo.py").read_bytes() == Path("zoo.py").read_bytes()
-    assert "is finished" in train("unbroken", **OWN).ok().err
+    spelt_out = OWN | {"model__norm_type": "{name: lp, power: 1}"}
+    assert "is finished" in train("unbroken", **spelt_out).ok().err
 
 
 def test_a_finished_run_keeps_its_own_code_and_what_that_imports():
