@@ -33,14 +33,14 @@ def write_squares():
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_opens_and_carries_on_as_a_new_one_would(name, monkeypatch):
-    """This also pins the initial weights, the data order and the schedule."""
+    """This also pins the initial weights, the data order, the schedule and their record."""
     write_squares()
     shutil.copytree(STORED / name, "stored")
     gptlab("report", "stored").ok()
-    gptlab("export", "stored", "--out", "out").ok()
+    gptlab("export", "stored", "--out", "out", "--trust-code").ok()
     earlier = metrics("stored", "loss")
 
-    command = ("train", STORED / name / "config.yaml", "datasets", "--run-dir")
+    command = ("train", STORED / name / "config.yaml", "datasets", "--trust-code", "--run-dir")
     gptlab(*command, "stored").ok()
     # The first stored run was tested on its training file, which a new one may not be.
     monkeypatch.setattr("gpt.training.run.check_held_out", lambda data: None)
@@ -70,6 +70,11 @@ def test_a_stored_export_holds_its_runs_model_and_is_known_as_ours(name):
     with Path("edited/README.md").open("a") as card:
         card.write("\nMy own words.\n")
     gptlab("export", run, "--out", "edited", "--overwrite").refused("README.md")
+
+
+def test_a_stored_export_with_parts_holds_its_runs_model():
+    names, ids = ("format-2-parts", "format-2-parts-export"), random_ids(2, 8)
+    assert torch.equal(*(load_model(STORED / name, trust_code=True).model(ids) for name in names))
 
 
 def test_a_stored_study_opens_and_runs_nothing_again():

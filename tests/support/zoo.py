@@ -71,7 +71,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x):
         mixed = torch.einsum("bte,btd,edf->btf", self.router(x).softmax(-1), x, self.experts)
-        x = self.prelu(mixed @ self.turned + self.frozen + self.kernel.sum((0, 1)))[..., self.order]
+        x = self.prelu(mixed @ self.turned + self.frozen + self.kernel.sum((0, 1)))
+        x = x.index_select(-1, self.order)
         x = x * self.is_kept * self.unsaved * self.plain + self.from_numpy.to(x.dtype)
         return self.zeroed(x) + self.halved(self.prelu_again(x))
 
