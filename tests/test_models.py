@@ -111,7 +111,10 @@ def test_tokens_are_drawn_with_their_probabilities(how, weights):
 
 
 def book_weights(model, prefix):
-    found = {"tok_emb.weight": model.token_embedding.weight, "out_head.weight": model.head_weight}
+    found = {
+        "tok_emb.weight": model.token_embedding.weight,
+        "out_head.weight": (model.head or model.token_embedding).weight,
+    }
     found["pos_emb.weight"] = model.position_embedding.weight
     modules = {"final_norm": model.final_norm}
     for i, block in enumerate(model.blocks):
@@ -164,7 +167,7 @@ def test_pickled_tensors_load_and_pickled_code_never_runs():
     save_book(model := random_model())
     Path("book/model.safetensors").unlink()
     torch.save(book_weights(model, ""), "book/model.pth")
-    assert torch.equal(load_model("book").model.head_weight, model.head_weight)
+    assert torch.equal(load_model("book").model.head.weight, model.head.weight)
     torch.save({"weight": Trap()}, "book/model.pth")
     gptlab("sample", "book").refused("holds code")
     assert not Path("sprung").exists()

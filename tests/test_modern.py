@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.formulas import plain_logits
+from support.formulas import ACTIVATIONS, CAPS, plain_logits
 from support.processes import run_ranks
 from support.reference import assert_exports_exactly, random_ids, random_model, small_config
 from support.runs import assert_close_runs, assert_same_run, metrics, train, train_args
@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 from gpt.config import ModelConfig, load_config
 from gpt.model.build import build_model
+from gpt.model.logit_cap import LogitCap
 from gpt.model.loss import head_loss, token_losses
 from gpt.model.norms import NORMS
 from gpt.model.objective import Objective
-from gpt.model.registry import REGISTRY
 from gpt.model.size import count_parameters, flops_per_token
 from gpt.training.devices.world import join_world
 from gpt.training.optim import muon
@@ -24,7 +24,7 @@ from gpt.training.plan import Plan
 
 MODEL_SWITCHES = {
     "positions": ["learned", "rotary"],
-    "feed_forward": list(REGISTRY["feed_forward"]),
+    "feed_forward": list(ACTIVATIONS),
     "norm_placement": ["pre", "peri"],
     "logit_cap": [None, 3.0],
     "init": ["pytorch", "gpt2"],
@@ -126,13 +126,15 @@ def test_zero_init_makes_each_block_the_identity_and_leaves_other_weights_alone(
 
 @pytest.mark.parametrize("chunk", [0, 16])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
-def test_the_fused_loss_caps_its_logits(dtype, tolerance, chunk):
+@pytest.mark.parametrize("curve", CAPS)
+def test_the_fused_loss_caps_its_logits(curve, dtype, tolerance, chunk):
+    cap = LogitCap(3.0, curve)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(37, 16), (101, 16)]]
     targets = random_ids(37, below=101)
-    exact = F.cross_entropy(3 * (inputs[0].double() @ inputs[1].double().T / 3).tanh(), targets)
-    ours = head_loss(*inputs, targets, torch.tensor(1 / 37), dtype, chunk, cap=3.0)
-    held_out = token_losses(*inputs, targets, dtype, 16, cap=3.0).mean()
+    exact = F.cross_entropy(CAPS[curve](inputs[0].double() @ inputs[1].double().T, 3), targets)
+    ours = head_loss(*inputs, targets, torch.tensor(1 / 37), dtype, chunk, cap)
+    held_out = token_losses(*inputs, targets, dtype, 16, cap).mean()
     assert [ours.item(), held_out.item()] == pytest.approx([exact.item()] * 2, tolerance)
     for a, b in zip(torch.autograd.grad(ours, inputs), torch.autograd.grad(exact, inputs)):
         assert (a - b).norm() < tolerance * b.norm()
@@ -206,7 +208,7 @@ def test_muon_skips_a_gradient_that_is_not_finite(bad):
 
 def count_matrices():
     orthogonalise = muon.orthogonalise
-    muon.orthogonalise = lambda x, dtype: print("matrices", len(x)) or orthogonalise(x, dtype)
+    muon.orthogonalise = lambda x, *how: print("matrices", len(x)) or orthogonalise(x, *how)
 
 
 def test_ranks_share_the_orthogonalisation_even_unevenly():

@@ -138,7 +138,7 @@ def matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
 def _matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
     device = open_device(config.train, local_rank)
     device.tune_for(config.model)
-    side = 8192 if device.is_cuda else 2048 if device.precision == "fp32" else 512
+    side = 8192 if device.is_cuda else 2048 if device.dtype == torch.float32 else 512
     a, b = torch.randn(2, side, side, device=device.target, dtype=device.dtype)
     times: list[float] = []
     while sum(times) < seconds or len(times) < MIN_PRODUCTS:

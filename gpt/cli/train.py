@@ -83,13 +83,14 @@ def train(
 
 
 def _print_plan(config: "Config") -> None:
+    from gpt.model.size import count_active_parameters
     from gpt.training.devices.microbatch import even_sizes, rank_share
     from gpt.training.plan import Plan
     from gpt.training.vetting import check_parts
 
     for remark in check_parts(config):
         console.say(remark)
-    plan = Plan.of(config)
+    plan, active = Plan.of(config), count_active_parameters(config.model)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     share, most = rank_share(config.train, ranks), config.train.microbatch_size
     if most == "auto":
@@ -101,6 +102,7 @@ def _print_plan(config: "Config") -> None:
         echo_fields(
             {
                 "Parameters": f"{plan.parameters:,}",
+                **({"Active parameters": f"{active:,}"} if active < plan.parameters else {}),
                 "Steps": f"{plan.steps:,}",
                 "Tokens": f"{plan.tokens:,} ({plan.tokens_per_step:,} per step)",
                 "Warm-up": f"{plan.warmup_steps:,} steps",

@@ -43,6 +43,8 @@ class ModelConfig(Section):
     """Width of the residual stream."""
     n_heads: Count = 12
     """Attention heads. They must divide the width."""
+    n_kv_heads: Count | None = None
+    """Heads of keys and values, each shared by a group of queries. Left out: `n_heads`."""
     n_layers: Annotated[Count, Field(le=1000)] = 12
     """Transformer blocks."""
     vocab_size: Annotated[Count, Field(le=2**16)] = VOCAB_SIZES["gpt2"]
@@ -56,19 +58,23 @@ class ModelConfig(Section):
     tie_weights: bool = False
     """Use the token embeddings as the head. Best with `init: gpt2`."""
     embedding: Part = Choice("table")
-    """From token ids to vectors: a `table`."""
+    """From token ids to vectors: a `table`, or `low_rank`."""
     block: Part = Choice("standard")
     """`standard` is attention and then a feed-forward network, each after a norm."""
     attention: Part = Choice("softmax")
     """`softmax` attention with several heads."""
     head: Part = Choice("linear")
-    """From vectors to logits: `linear`, without a bias."""
+    """From vectors to logits: `linear`, or `low_rank`."""
     norm_type: Part = Choice("handrolled_layernorm")
     """One of the [norms](norms.md)."""
     norm_eps: Positive = 1e-5
     """Added inside the norm's square root."""
     norm_placement: Annotated[Literal["pre", "peri"], AnyCase] = "pre"
     """`pre` is x + F(Norm(x)), and `peri` is x + Norm(F(Norm(x)))."""
+    embedding_norm: bool = False
+    """Put the embeddings through a norm too."""
+    residual_precision: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
+    """Of the residual stream. `bf16` applies only where the matrix products are in bf16."""
     qk_norm: bool = False
     """Put each head's queries and keys through an RMSNorm, whatever the `norm_type`."""
     positions: Part = Choice("learned")
@@ -76,11 +82,13 @@ class ModelConfig(Section):
     rotary_base: Annotated[float, Field(gt=1)] = 10_000.0
     """About the longest rotary wavelength, over 2π."""
     feed_forward: Part = Choice("gelu")
-    """`gelu`, `squared_relu` or `swiglu`, each with about as many weights."""
+    """`gelu`, `handrolled_gelu`, `squared_relu` or `swiglu`, of about one size, or a `mixture`."""
     logit_cap: Positive | None = None
-    """Turn each logit z into cap × tanh(z / cap)."""
+    """Bound the logits by this."""
+    logit_cap_curve: Annotated[Literal["tanh", "algebraic"], AnyCase] = "tanh"
+    """`tanh` is cap × tanh(z / cap), and `algebraic` is cap × z / √(z² + cap²)."""
     init: Part = Choice("pytorch")
-    """How weights start: `pytorch` or `gpt2`."""
+    """How weights start: `pytorch`, `gpt2` or `fan_in`."""
     zero_init: bool = False
     """Start the two projections into the residual stream at zero."""
 
@@ -88,8 +96,19 @@ class ModelConfig(Section):
     def head_dim(self) -> int:
         return self.emb_dim // self.n_heads
 
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        if self.n_heads % self.kv_heads:
+            raise ConflictError(
+                f"model.n_kv_heads ({self.kv_heads}) does not divide model.n_heads "
+                f"({self.n_heads}). Choose a number that does.",
+                "model.n_kv_heads",
+                "model.n_heads",
+            )
         if self.emb_dim % self.n_heads:
             fits = [n for n in range(1, 65) if self.emb_dim % n == 0]
             raise ConflictError(
@@ -160,7 +179,7 @@ class TrainConfig(Section):
     embedding_learning_rate: NotNegative | None = None
     """The peak rate of the embeddings, and so of a tied head. Left out: `learning_rate`."""
     head_learning_rate: NotNegative | None = None
-    """The peak rate of an untied head. Left out: `learning_rate`."""
+    """The peak rate of an untied head's matrices. Left out: `learning_rate`."""
     muon_learning_rate: NotNegative = 0.02
     """Muon's peak rate."""
     muon_momentum: ShareBelowOne = 0.95
@@ -195,7 +214,7 @@ class TrainConfig(Section):
     """Also keep the checkpoint with the lowest validation loss."""
     device: Annotated[Literal["auto", "cuda", "mps", "cpu"], AnyCase, FREE] = "auto"
     """`cuda`, `mps` or `cpu`. `auto` takes the first that exists."""
-    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], AnyCase] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
     """Of the matrix products. `auto` is bf16 from Ampere on, fp16 on older GPUs, else fp32."""
     compile: Annotated[Switch, FREE] = "auto"
     """Use `torch.compile`. `auto` does on CUDA, and for a long run on a CPU, if it works there."""

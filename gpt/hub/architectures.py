@@ -7,6 +7,7 @@ from typing import Any
 from gpt.config import ModelConfig
 from gpt.config.choice import NETWORK_KINDS, Choice, chosen
 from gpt.errors import UserError
+from gpt.hub.plain_twin import plain_twin, with_all_heads
 from gpt.model.layouts import GPT2, LLAMA, SHAPE_KEYS, Weights, gpt2_settings, with_zero_biases
 from gpt.model.registry import factory_of, is_ours
 from gpt.model.transformer import GPT
@@ -17,12 +18,21 @@ from gpt.parts.importer import run_code
 from gpt.parts.linker import Linker
 
 CODE_FILE = "modeling_gptlab.py"
+# What a bundle has in place of pydantic's config, and of operators that a process may define once.
+STAND_INS = {
+    "gpt.config.schema.ModelConfig": "gpt.hub.remote_code.Settings",
+    "gpt.model.grouped._products_operator": "gpt.model.grouped._products",
+    "gpt.model.grouped._outer_operator": "gpt.model.grouped._outer_products",
+}
 # Keys that any class can hold, or that do not change what the weights compute.
 NEUTRAL_KEYS = {*SHAPE_KEYS, "drop_rate", "init", "zero_init", "qkv_bias", "bias", "rotary_base"}
+NEUTRAL_KEYS |= {"n_kv_heads", "residual_precision", "logit_cap_curve"}
 
 
 @dataclass(frozen=True)
 class Architecture:
+    config: ModelConfig
+    """Of the model that these weights make, which may be a plain twin."""
     settings: dict[str, Any]
     weights: Weights
     code: str | None = None
@@ -33,18 +43,20 @@ def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
 
     It is wrong after an edit to our own modules, which only the logits can show.
     """
-    config, weights = model.config, dict(model.state_dict())
-    if _is_only(config, norm_type=_plain("handrolled_layernorm", "pytorch_layernorm")):
-        yield _as_gpt2(config, weights)
+    config, weights = plain_twin(model)
+    layer_norms = _plain("handrolled_layernorm", "pytorch_layernorm")
+    # Plain text stands for a part with any options.
+    if _is_only(config, norm_type=layer_norms, feed_forward=("gelu", "handrolled_gelu")):
+        yield _as_gpt2(*with_all_heads(config, weights))
     if _is_only(
         config,
         norm_type=_plain("handrolled_rmsnorm", "pytorch_rmsnorm"),
         positions=_plain("rotary"),
-        feed_forward=_plain("swiglu"),
+        feed_forward=("swiglu",),
         qk_norm=(False,) if config.bias else (False, True),  # Qwen3's feed-forward has no bias
     ):
         yield _as_llama(config, weights)
-    yield _as_remote_code(config, weights, code)
+    yield _as_remote_code(model.config, dict(model.state_dict()), code)
 
 
 def _plain(*names: str) -> tuple[Choice, ...]:
@@ -61,25 +73,29 @@ def _is_only(config: ModelConfig, **allowed: tuple[object, ...]) -> bool:
     )
 
 
+def _hidden_width(weights: Weights) -> int:
+    return next((t.size(1) for name, t in weights.items() if name.endswith("ward.out.weight")), 1)
+
+
 def _as_gpt2(config: ModelConfig, weights: Weights) -> Architecture:
     settings = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
     weights = with_zero_biases(weights, ".attention.", ".feed_forward.")
-    return Architecture(settings | gpt2_settings(config), GPT2.write(weights))
+    sizes = gpt2_settings(config) | {"n_inner": _hidden_width(weights)}
+    return Architecture(config, settings | sizes, GPT2.write(weights))
 
 
 def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
     family, attention_bias = "Qwen3" if config.qk_norm else "Llama", config.bias or config.qkv_bias
-    hidden = (t.size(1) for name, t in weights.items() if name.endswith("forward.out.weight"))
     settings = {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context_length,
         "hidden_size": config.emb_dim,
-        "intermediate_size": next(hidden, 0),
+        "intermediate_size": _hidden_width(weights),
         "num_hidden_layers": config.n_layers,
         "num_attention_heads": config.n_heads,
-        "num_key_value_heads": config.n_heads,
+        "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": config.norm_eps,
@@ -89,7 +105,7 @@ def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
         "tie_word_embeddings": config.tie_weights,
     }
     weights = with_zero_biases(weights, ".attention.") if attention_bias else weights
-    return Architecture(settings, LLAMA.write(weights))
+    return Architecture(config, settings, LLAMA.write(weights))
 
 
 def _as_remote_code(config: ModelConfig, weights: Weights, code: Code) -> Architecture:
@@ -104,7 +120,7 @@ def _as_remote_code(config: ModelConfig, weights: Weights, code: Code) -> Archit
         "is_incremental": is_incremental(config),
     }
     renamed = {f"model.{name}": tensor for name, tensor in weights.items()}
-    return Architecture(settings | config.model_dump(), renamed, _bundle(config, code))
+    return Architecture(config, settings | config.model_dump(), renamed, _bundle(config, code))
 
 
 def _bundle(config: ModelConfig, code: Code) -> str:
@@ -120,8 +136,7 @@ def _bundle(config: ModelConfig, code: Code) -> str:
         parts[kind, str(choice)] = factory_of(kind, choice)
 
     users = users_sources(code)
-    stand_ins = {"gpt.config.schema.ModelConfig": "gpt.hub.remote_code.Settings"}
-    linker = Linker(lambda module: users(module) or our_source(module), stand_ins)
+    linker = Linker(lambda module: users(module) or our_source(module), STAND_INS)
     linker.link("gpt.hub.remote_code", "GptlabForCausalLM")
     lines = link_parts(linker, parts, [*map(module_name, code.files), "gpt.model.norms"])
     return linker.text("A gptlab model. It runs without gptlab.", lines)

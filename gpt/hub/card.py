@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from gpt.config import ModelConfig
 from gpt.config.choice import NETWORK_KINDS
 from gpt.data.builtin import BUILTIN_DATASETS
 from gpt.hub.privacy import without_private
@@ -30,7 +31,9 @@ print(tokenizer.decode(ids[0]))
 """
 
 
-def write_card(folder: Path, loaded: LoadedModel, name: str, *, remote_code: bool) -> None:
+def write_card(
+    folder: Path, loaded: LoadedModel, name: str, exported: ModelConfig, *, remote_code: bool
+) -> None:
     config, report = loaded.model.config, loaded.report()
     metadata: dict[str, Any] = {
         "library_name": "transformers",
@@ -57,6 +60,10 @@ def write_card(folder: Path, loaded: LoadedModel, name: str, *, remote_code: boo
         f"A language model of {count_parameters(config):,} parameters with `{config.norm_type}`, a "
         f"context of {config.context_length:,} tokens and the `{loaded.tokenizer}` tokenizer, "
         "exported by gptlab. It continues text, and has had no instruction or safety tuning.",
+        f"To fit a stock class, its factors or shared heads are written out in full, which "
+        f"gives the same function in {count_parameters(exported):,} parameters."
+        if count_parameters(exported) != count_parameters(config)
+        else "",
         markdown.code(usage, "python"),
         "## Training",
         *training,

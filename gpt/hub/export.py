@@ -42,29 +42,29 @@ def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False
         _write_json(folder / "generation_config.json", generation)
 
         note = header.model_dump() | {"parts": bool(parts.files)}
-        shared = special | {"dtype": "float32", EXPORT_KEY: note}
-        form = _write_model(folder, loaded, shared, has_outputs=bool(header.outputs))
+        form, settings = _write_model(folder, loaded, special | {"dtype": "float32"}, note)
         for file, content in parts.files.items():
             (folder / file).write_bytes(content)
-        write_card(folder, loaded, name, remote_code=bool(form.code))
-        _write_json(folder / CONFIG_FILE, sign(form.settings | shared, folder))
+        write_card(folder, loaded, name, form.config, remote_code=bool(form.code))
+        _write_json(folder / CONFIG_FILE, sign(settings, folder))
     if not unknown_files(loaded.code):
         remember(parts)
     return bool(form.code)
 
 
 def _write_model(
-    folder: Path, loaded: LoadedModel, shared: dict[str, Any], *, has_outputs: bool
-) -> Architecture:
+    folder: Path, loaded: LoadedModel, shared: dict[str, Any], note: dict[str, Any]
+) -> tuple[Architecture, dict[str, Any]]:
     """In the first form in which transformers computes what we do."""
     fault = None
     for form in architectures(loaded.model, loaded.code):
         save_tensors(folder / "model.safetensors", form.weights, {"format": "pt"})
-        _write_json(folder / CONFIG_FILE, form.settings | shared)
+        settings = form.settings | shared | {EXPORT_KEY: note | {"model": form.config.model_dump()}}
+        _write_json(folder / CONFIG_FILE, settings)
         if form.code:
             (folder / CODE_FILE).write_text(form.code, "utf-8")
-        if not (fault := fault_in_transformers(folder, form, loaded.model, has_outputs)):
-            return form
+        if not (fault := fault_in_transformers(folder, form, loaded.model, bool(note["outputs"]))):
+            return form, settings
     raise UserError(
         f"Nothing was exported, because in transformers {fault}. A part has to work from its "
         "definitions and imports alone, without reading files or changing other modules."

@@ -20,6 +20,10 @@ class Settings(SimpleNamespace):
     def head_dim(self) -> int:
         return self.emb_dim // self.n_heads
 
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_heads or self.n_heads
+
     def model_copy(self, *, update: Mapping[str, Any] | None = None) -> "Settings":
         return Settings(**{**vars(self), **(update or {})})
 

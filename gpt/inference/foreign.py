@@ -14,8 +14,9 @@ from gpt.config.loading import complaint
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.tokenizer import gpt2_words
 from gpt.errors import UserError, first_line
+from gpt.inference import book
 from gpt.model.build import empty_model
-from gpt.model.layouts import BOOK, GPT2, SHAPE_KEYS, STOCK_LAYOUTS, Weights, with_zero_biases
+from gpt.model.layouts import GPT2, SHAPE_KEYS, STOCK_LAYOUTS, Weights, with_zero_biases
 from gpt.model.weights import Header, parse_header, read_tensors
 
 CONFIG_FILES = ("model.json", "config.json")
@@ -29,31 +30,27 @@ PLAIN_GPT2 = {
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
 }
-# The book's norms, known by their parameters.
-BOOK_NORMS = {
-    ("scale", "shift"): "handrolled_layernorm",
-    ("bias", "weight"): "pytorch_layernorm",
-    ("scale",): "handrolled_rmsnorm",
-    ("weight",): "pytorch_rmsnorm",
-    (): "no_norm",
-}
+# What torch.compile and DDP put into the names of the weights that they wrap.
+WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")
 
 
 def read_foreign(folder: Path, name: object) -> tuple[Header, Weights, bool]:
     """Its weights are under our names. The flag says whether it has a file of the user's parts."""
     path = next((folder / file for file in CONFIG_FILES if (folder / file).is_file()), None)
-    if path is None:
+    if (path := path or book.config_of_checkpoint(folder)) is None:
         raise UserError(
             f"{name} has no checkpoints, config.json or model.json. Name a run folder, a "
             "checkpoint folder or a model's folder."
         )
     settings, weights = _read_json(path), _read_weights(folder, name)
+    if EXPORT_KEY not in settings:
+        weights = {WRAPPERS.sub("", key): tensor for key, tensor in weights.items()}
     try:
         if EXPORT_KEY in settings:
             return *_from_export(settings, weights, path), bool(settings[EXPORT_KEY].get("parts"))
         if settings.get("model_type") == "gpt2":
             config, weights = _from_gpt2(settings, weights, path)
-        elif any("tok_emb." in key for key in weights):
+        elif book.is_book(weights):
             config, weights = _from_book(settings.get("cfg", settings), weights)
         else:
             raise UserError(
@@ -101,7 +98,13 @@ def _from_gpt2(
                 "transformers for this model."
             )
     sizes = {ours: settings[theirs] for ours, theirs in SHAPE_KEYS.items() if theirs in settings}
-    fixed = {"tie_weights": True, "qkv_bias": True, "norm_type": "pytorch_layernorm"}
+    fixed: dict[str, Any] = {
+        "tie_weights": True,
+        "qkv_bias": True,
+        "norm_type": "pytorch_layernorm",
+    }
+    if (hidden := settings.get("n_inner")) and hidden != 4 * (width := sizes.get("emb_dim", 768)):
+        fixed["feed_forward"] = {"name": "gelu", "expansion": hidden / width}
     config = ModelConfig.model_validate(fixed | sizes)
     weights = {
         re.sub(r"^(?!transformer\.|lm_head\.)", "transformer.", key): tensor
@@ -112,27 +115,11 @@ def _from_gpt2(
 
 
 def _from_book(settings: dict[str, Any], weights: Weights) -> tuple[ModelConfig, Weights]:
-    weights = {
-        re.sub(r"^((model|module|_orig_mod)\.)+", "", key): tensor
-        for key, tensor in weights.items()
-        if not key.endswith(".att.mask")
-    }
-    kinds = sorted(key.partition(".")[2] for key in weights if key.startswith("final_norm."))
-    evident = {
-        "norm_type": BOOK_NORMS.get(tuple(kinds), "handrolled_layernorm"),
-        "qkv_bias": "trf_blocks.0.att.W_query.bias" in weights,
-    }
-    stated = {key: value for key, value in settings.items() if key in SHAPE_KEYS}
-    if "n_heads" not in stated:  # the one size that the weights' shapes would not betray
-        raise UserError("The model's JSON file lacks n_heads. Add the number it was trained with.")
-    config = ModelConfig.model_validate(stated | evident)
-    renamed = {
-        key.replace(".scale", ".weight").replace(".shift", ".bias"): tensor
-        for key, tensor in weights.items()
-    }
-    if "out_head.weight" not in renamed and "tie_weights" not in stated:
-        config = config.model_copy(update={"tie_weights": True})
-    return _settle_head(config, BOOK.read(renamed, _untied(config)))
+    config, weights = book.read_book(settings, weights)
+    is_plain = (config.embedding, config.head) == ("table", "linear")
+    has_both = {"token_embedding.weight", "head.weight"} <= weights.keys()
+    is_tied = is_plain and (not has_both or settings.get("tie_weights") is True)
+    return _settle_head(config.model_copy(update={"tie_weights": is_tied}), weights)
 
 
 def _untied(config: ModelConfig) -> ModelConfig:

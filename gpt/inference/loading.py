@@ -8,6 +8,7 @@ from gpt.console import say
 from gpt.errors import UserError
 from gpt.files import check_name
 from gpt.hub_client import hub_reason, is_hub_id
+from gpt.inference.book import latest_checkpoint
 from gpt.inference.foreign import (
     CONFIG_FILES,
     PICKLED_FILES,
@@ -116,7 +117,7 @@ def _locate(name: str) -> Path:
         run = RunFolder(path)
         if run.metrics_file.exists() and run.config_file.exists() and not run.checkpoints():
             raise UserError(f"The run in {name} has no checkpoint. Train it further first.")
-        return _result_of(run) if run.checkpoints() else path
+        return _result_of(run) if run.checkpoints() else latest_checkpoint(path) or path
     if path.name in ("latest", "best") and path.parent.name == "checkpoints":
         raise UserError(f"The link {name} is missing. Name a step's folder beside it.")
     if not is_hub_id(name):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
-from gpt.model.norms import RMSNorm
+from gpt.errors import UserError
 from gpt.model.registry import current_layer, register
 
 
@@ -37,6 +37,8 @@ class Context(NamedTuple):
     mask: Tensor | None = None
     """True where a query may see a key. None is the plain causal mask."""
     cache: KVCache | None = None
+    shared: dict[str, Tensor] | None = None
+    """What layers leave for later ones in this pass. `embeddings` is the first block's input."""
 
     def rotate(self, heads: Tensor) -> Tensor:
         """Apply the model's positions to (B, H, T, D/H) queries or keys, if they act there."""
@@ -48,35 +50,78 @@ class Context(NamedTuple):
 NO_CONTEXT = Context()
 
 
-class HeadNorm(RMSNorm):
+class HeadNorm(nn.Module):
     """QK-norm. Under autocast its input is half precision, whose squares could overflow."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float()).type_as(x)
+    def __init__(self, width: int, eps: float, has_gain: bool) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width)) if has_gain else None
+
+    def forward(self, heads: Tensor) -> Tensor:
+        x = heads.to(torch.promote_types(heads.dtype, torch.float32))
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+        return (x if self.weight is None else x * self.weight).type_as(heads)
 
 
 @register("attention", "softmax")
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        scale: float | None = None,
+        qk_gain: bool = True,
+        value_residual: bool = False,
+    ) -> None:
+        """`scale` multiplies the scores. A value residual mixes in the first block's values."""
         super().__init__()
         self.layer = current_layer() or 0
-        self.stacked = {"qkv.weight": 3}
-        self.n_heads = config.n_heads
-        self.drop_rate = config.drop_rate
-        self.qkv = nn.Linear(config.emb_dim, 3 * config.emb_dim, bias=config.qkv_bias)
-        self.out = nn.Linear(config.emb_dim, config.emb_dim, bias=config.bias)
+        self.head_dim, self.group = config.head_dim, config.n_heads // config.kv_heads
+        self.scale, self.drop_rate, self.has_value_residual = (
+            scale,
+            config.drop_rate,
+            value_residual,
+        )
+        width = config.emb_dim
+        if self.group == 1:
+            self.qkv = nn.Linear(width, 3 * width, bias=config.qkv_bias)
+            self.stacked = {"qkv.weight": 3}
+        else:
+            self.q = nn.Linear(width, width, bias=config.qkv_bias)
+            self.kv = nn.Linear(width, 2 * width // self.group, bias=config.qkv_bias)
+            self.stacked = {"kv.weight": 2}
+        self.out = nn.Linear(width, width, bias=config.bias)
         head_norm = HeadNorm if config.qk_norm else nn.Identity
-        self.q_norm = head_norm(config.emb_dim // config.n_heads, config.norm_eps)
-        self.k_norm = head_norm(config.emb_dim // config.n_heads, config.norm_eps)
+        self.q_norm = head_norm(self.head_dim, config.norm_eps, qk_gain)
+        self.k_norm = head_norm(self.head_dim, config.norm_eps, qk_gain)
+        if value_residual and self.layer:
+            self.first_share = nn.Parameter(torch.full((1,), 0.5))
 
     def forward(self, x: Tensor, context: Context = NO_CONTEXT) -> Tensor:
-        q, k, v = (
-            part.unflatten(-1, (self.n_heads, -1)).transpose(1, 2)  # (B, H, T, D/H)
-            for part in self.qkv(x).chunk(3, dim=-1)
+        parts = (
+            self.qkv(x).chunk(3, -1) if self.group == 1 else (self.q(x), *self.kv(x).chunk(2, -1))
         )
+        q, k, v = (
+            p.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for p in parts
+        )  # (B, H, T, D/H)
         q, k = context.rotate(self.q_norm(q)), context.rotate(self.k_norm(k))
+        if self.has_value_residual:
+            v = self._with_first_values(v, context)
         if context.cache is not None:
             k, v = context.cache.update(k, v, self.layer)
+        if self.group > 1:  # a copy, since not every fused kernel takes grouped queries
+            k, v = (t[:, :, None].expand(-1, -1, self.group, -1, -1).flatten(1, 2) for t in (k, v))
         mask, dropout = context.mask, self.drop_rate if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None)
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, mask is None, scale=self.scale
+        )
         return self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, D)
+
+    def _with_first_values(self, values: Tensor, context: Context) -> Tensor:
+        if context.shared is None:
+            raise UserError("A value residual needs the context. Pass it on in your block.")
+        if self.layer == 0:
+            context.shared["values"] = values
+            return values
+        first, share = context.shared["values"], self.first_share
+        return ((1 - share) * values + share * first).type_as(values)

@@ -11,7 +11,17 @@ from torch import Tensor, nn
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
-from gpt.model import embeddings, feed_forward, inits, norms, positions  # noqa: F401 (they register)
+from gpt.model import (  # noqa: F401 (they register)
+    embeddings,
+    feed_forward,
+    group_norm,
+    handrolled_gelu,
+    inits,
+    low_rank,
+    mixture,
+    norms,
+    positions,
+)
 from gpt.model.registry import instantiate
 from gpt.model.roles import roles
 from gpt.model.seeding import derive_seed, reseed, seeded

@@ -20,5 +20,5 @@ class TokenTable(Table):
 
 @register("head", "linear")
 class LinearHead(nn.Linear):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config.emb_dim, config.vocab_size, bias=False)
+    def __init__(self, config: ModelConfig, bias: bool = False) -> None:
+        super().__init__(config.emb_dim, config.vocab_size, bias)

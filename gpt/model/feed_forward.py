@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
+from gpt.errors import UserError
 from gpt.model.registry import register
 
 
@@ -11,10 +12,13 @@ from gpt.model.registry import register
 class FeedForward(nn.Module):
     inputs = 1  # of the activation, for each of its outputs
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, expansion: float = 4) -> None:
         super().__init__()
-        # Every kind gets 8 D² weights: 4 D wide, or for a gated one 8 D / 3 to a multiple of 8.
-        hidden = 4 * config.emb_dim if self.inputs == 1 else 8 * max(1, round(config.emb_dim / 3))
+        if not 0 < expansion <= 1024:
+            raise UserError(f"model.feed_forward.expansion is {expansion}. Keep it in (0, 1024].")
+        # A gated one is two thirds as wide, to a multiple of 8, and so has as many weights.
+        wide = expansion * config.emb_dim
+        hidden = max(1, round(wide)) if self.inputs == 1 else 8 * max(1, round(wide / 12))
         self.stacked = {"up.weight": self.inputs}
         self.up = nn.Linear(config.emb_dim, self.inputs * hidden, bias=config.bias)
         self.out = nn.Linear(hidden, config.emb_dim, bias=config.bias)

@@ -5,6 +5,7 @@ import math
 from torch import Tensor, nn
 
 from gpt.config import ModelConfig
+from gpt.errors import UserError
 from gpt.model.registry import register
 from gpt.model.roles import Role
 
@@ -35,3 +36,23 @@ class GPT2Init:
             tensor.zero_()
         else:
             tensor.normal_(std=0.02 / math.sqrt(self.branches) if role.is_output else 0.02)
+
+
+@register("init", "fan_in")
+class FanInInit:
+    """Normal, with `variance` over the fan-in. Embeddings have a variance of 1. Biases are 0."""
+
+    embedding_deviation = 1.0
+
+    def __init__(self, config: ModelConfig, variance: float = 1.0, zero_head: bool = False) -> None:
+        if variance <= 0:
+            raise UserError(f"model.init.variance is {variance}. Make it positive.")
+        self.variance, self.zero_head = variance, zero_head
+
+    def __call__(self, tensor: Tensor, role: Role) -> None:
+        if role.is_bias or (self.zero_head and role.kind == "head"):
+            tensor.zero_()
+        elif isinstance(role.layer, nn.Embedding):
+            tensor.normal_()
+        else:
+            tensor.normal_(std=math.sqrt(self.variance / role.fan_in))

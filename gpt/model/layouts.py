@@ -54,7 +54,8 @@ class Layout:
         if block := re.fullmatch(r"blocks\.(\d+)\.(.+)", module):
             parts = self.inside.get(block[2], block[2]).split()
             return [f"{self.blocks}.{block[1]}.{part}.{kind}" for part in parts]
-        return [f"{self.outside[module]}.{kind}" if module in self.outside else ours]
+        top, _, rest = ours.partition(".")
+        return [f"{self.outside[top]}.{rest}" if top in self.outside else ours]
 
     def write(self, weights: Mapping[str, Tensor]) -> Weights:
         return {
@@ -102,6 +103,8 @@ LLAMA = Layout(
     {
         "attention_norm": "input_layernorm",
         "attention.qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+        "attention.q": "self_attn.q_proj",
+        "attention.kv": "self_attn.k_proj self_attn.v_proj",
         "attention.q_norm": "self_attn.q_norm",
         "attention.k_norm": "self_attn.k_norm",
         "attention.out": "self_attn.o_proj",
@@ -122,6 +125,7 @@ BOOK = Layout(
         "attention.qkv": "att.W_query att.W_key att.W_value",
         "attention.out": "att.out_proj",
         "feed_forward_norm": "norm2",
+        "feed_forward.router": "ff.router",
         "feed_forward.up": "ff.layers.0",
         "feed_forward.out": "ff.layers.2",
     },

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpt.model.transformer import soft_cap
+from gpt.model.logit_cap import NO_CAP, LogitCap
 
 # Half-precision matrix products are much slower when a side is not a multiple of this.
 ALIGNMENT = 64
@@ -33,7 +33,7 @@ def head_loss(
     scale: Tensor,
     dtype: torch.dtype,
     chunk: int,
-    cap: float | None = None,
+    cap: LogitCap = NO_CAP,
 ) -> Tensor:
     """`scale` times the summed loss of (N, D) features, `chunk` rows at a time (0: all at once).
 
@@ -45,8 +45,10 @@ def head_loss(
     if longest := LONGEST_SUM.get(head.device.type):  # autograd would sum over all V at once
         chunk = min(chunk or longest, longest)
     if chunk:
-        return _ChunkedLoss.apply(features, head, targets, scale, vocabulary, chunk, cap)
-    logits = soft_cap((features @ head.T).float(), cap)
+        return _ChunkedLoss.apply(
+            features, head, targets, scale, vocabulary, chunk, cap.bound, cap.curve
+        )
+    logits = cap((features @ head.T).float())
     padding = torch.arange(len(head), device=head.device) >= vocabulary
     logits = logits.masked_fill(padding, -torch.inf)
     return scale * F.cross_entropy(logits, targets, reduction="sum")
@@ -59,7 +61,7 @@ def token_losses(
     targets: Tensor,
     dtype: torch.dtype,
     chunk: int,
-    cap: float | None = None,
+    cap: LogitCap = NO_CAP,
 ) -> Tensor:
     """The (N,) fp32 loss of each row."""
     padded = _padded(head, dtype)
@@ -84,17 +86,14 @@ class _Softmax(NamedTuple):
 
 
 def _softmax_chunks(
-    features: Tensor, head: Tensor, targets: Tensor, vocabulary: int, chunk: int, cap: float | None
+    features: Tensor, head: Tensor, targets: Tensor, vocabulary: int, chunk: int, cap: LogitCap
 ) -> Iterator[_Softmax]:
     buffer = features.new_empty(min(chunk, len(features)), len(head))
     for start in range(0, len(features), chunk):
         rows = slice(start, start + chunk)
         part = features[rows]
         logits = torch.mm(part, head.T, out=buffer[: len(part)]).float()
-        slope = None
-        if cap:
-            slope = 1 - logits.div_(cap).tanh_().square()
-            logits *= cap
+        slope = cap.apply_in_place(logits)
         logits[:, vocabulary:].fill_(-torch.inf)
         # The target's own probability may underflow, and the highest one cannot.
         behind = logits.amax(1) - logits.gather(1, targets[rows, None])[:, 0]
@@ -110,13 +109,14 @@ def _loss_and_gradients(
     scale: Tensor,
     vocabulary: int,
     chunk: int,
-    cap: float | None,
+    bound: float | None,
+    curve: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     loss = scale.new_zeros(())
     d_features = features.new_zeros(features.shape)
     d_head = head.new_zeros(head.shape, dtype=torch.float32)
     longest = LONGEST_SUM.get(head.device.type, len(head))
-    chunks = _softmax_chunks(features, head, targets, vocabulary, chunk, cap)
+    chunks = _softmax_chunks(features, head, targets, vocabulary, chunk, LogitCap(bound, curve))
     # Only fp16 needs the scale early. Otherwise it goes onto the two far smaller results.
     is_fp16 = head.dtype == torch.float16
     late_scale = 1 if is_fp16 else scale
@@ -156,4 +156,4 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         d_features, d_head = ctx.saved_tensors
         d_head = d_head * d_loss if torch.compiler.is_compiling() else d_head.mul_(d_loss)
-        return d_features * d_loss, d_head, None, None, None, None, None
+        return d_features * d_loss, d_head, *[None] * 6

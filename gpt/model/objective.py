@@ -15,7 +15,7 @@ class Objective(nn.Module):
     def __init__(self, model: GPT, dtype: torch.dtype = torch.float32, chunk: int = 256) -> None:
         super().__init__()
         self.model = model
-        self.dtype, self.chunk, self.cap = dtype, chunk, model.config.logit_cap
+        self.dtype, self.chunk = dtype, chunk
 
     def forward(self, batch: Tensor, scale: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """`scale` times what is minimised, summed over the tokens, and the scalars to log.
@@ -24,11 +24,11 @@ class Objective(nn.Module):
         """
         start_collecting()
         features, targets = self.model.features(batch[:, :-1]), batch[:, 1:].flatten()
-        if (head := self.model.head_weight) is None:
+        if (factors := self.model.last_product(features)) is None:
             loss = scale * _unfused_losses(self.model, features, targets).sum()
         else:
-            rows = features.flatten(0, 1)
-            loss = head_loss(rows, head, targets, scale, self.dtype, self.chunk, self.cap)
+            rows, head = factors[0].flatten(0, 1), factors[1]
+            loss = head_loss(rows, head, targets, scale, self.dtype, self.chunk, self.model.cap)
         scalars = finish_collecting(batch.device)
 
         total = loss
@@ -44,10 +44,10 @@ def cross_entropies(model: GPT, batch: Tensor, dtype: torch.dtype) -> Tensor:
     targets = batch[:, 1:].flatten()
     with torch.autocast(batch.device.type, dtype, enabled=dtype != torch.float32):
         features = model.features(batch[:, :-1])
-        if (head := model.head_weight) is None:
+        if (factors := model.last_product(features)) is None:
             return _unfused_losses(model, features, targets)
-    chunk, cap = usual_chunk(batch.device), model.config.logit_cap
-    return token_losses(features.flatten(0, 1), head, targets, dtype, chunk, cap)
+    rows, head = factors[0].flatten(0, 1), factors[1]
+    return token_losses(rows, head, targets, dtype, usual_chunk(batch.device), model.cap)
 
 
 def _unfused_losses(model: GPT, features: Tensor, targets: Tensor) -> Tensor:

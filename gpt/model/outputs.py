@@ -51,6 +51,13 @@ def _fits(model: GPT, number: int, saved: NDArray[np.float64]) -> bool:
     return bool((errors <= allowed + ROUNDING_MARGIN * noise).all())
 
 
+def _logits_at(model: GPT, ids: Tensor, positions: list[int]) -> Tensor:
+    features = model.features(ids)
+    if (factors := model.last_product(features)) is None:
+        return model.logits(features)[0, positions]
+    return model.cap(factors[0][0, positions] @ factors[1].T)
+
+
 @torch.no_grad()
 def _sample(
     model: GPT, number: int, twin: Forward | None = None, draw: int = 0
@@ -60,10 +67,7 @@ def _sample(
     positions = sorted({(length - 1) * n // (POSITIONS - 1) for n in range(POSITIONS)})
     with measuring(model):
         reseed("outputs", draw, device=model.device)
-        if twin or model.head_weight is None:
-            logits = (twin or model)(ids)[0, positions]
-        else:
-            logits = model.logits(model.features(ids)[0, positions])
+        logits = twin(ids)[0, positions] if twin else _logits_at(model, ids, positions)
     centred = (values := logits.cpu().double()) - values.mean(1, keepdim=True)
     directions = 2 * fixed_ids(vocabulary, PROJECTIONS, 2).double() - 1
     projections = centred @ directions / math.sqrt(vocabulary)

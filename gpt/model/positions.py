@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gpt.config import ModelConfig
+from gpt.errors import UserError
 from gpt.model.embeddings import Table
 from gpt.model.registry import register
 
@@ -23,18 +24,27 @@ class LearnedPositions(Table):
 
 @register("positions", "rotary")
 class RotaryPositions(nn.Module):
-    """Turns channels i and i + D/2 of a head together, as Llama does. It has no weights."""
+    """Turns channels i and i + D/2 of a head together, as Llama does. It has no weights.
 
-    def __init__(self, config: ModelConfig) -> None:
+    With a `fraction`, that share of the pairs spans all the wavelengths, and the rest do not turn.
+    """
+
+    def __init__(self, config: ModelConfig, fraction: float = 1.0) -> None:
         super().__init__()
-        self.base = config.rotary_base
+        if not 0 < fraction <= 1:
+            raise UserError(f"model.positions.fraction is {fraction}. Keep it in (0, 1].")
+        self.base, self.fraction = config.rotary_base, fraction
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         return x
 
     def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
         width = heads.size(-1)
-        rates = self.base ** -(torch.arange(0, width, 2, device=heads.device) / width)
+        turning = 2 * max(1, round(self.fraction * width / 2))
+        channels = torch.arange(0, width, 2, device=heads.device)
+        rates = self.base ** -(channels / turning)
+        if turning < width:
+            rates = rates * (channels < turning)
         angles = (positions[..., None] * rates).unsqueeze(-3)  # (1, T, D/2), after any B
         cos, sin = angles.cos(), angles.sin()
         cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

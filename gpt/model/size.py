@@ -13,11 +13,17 @@ from gpt.model.registry import factory_of, is_ours
 
 class _Size(NamedTuple):
     parameters: int
+    active_parameters: int
     flops_per_token: int
 
 
 def count_parameters(config: ModelConfig) -> int:
     return _size(config).parameters
+
+
+def count_active_parameters(config: ModelConfig) -> int:
+    """Without those that a part says a token does not pass through."""
+    return _size(config).active_parameters
 
 
 def flops_per_token(config: ModelConfig) -> int:
@@ -39,7 +45,8 @@ def _measure(config: ModelConfig, *versions_of_its_parts: object) -> _Size:
     attention = 12 * config.n_layers * config.emb_dim * config.context_length
     tied_head = 6 * config.vocab_size * config.emb_dim if config.tie_weights else 0
     parameters = sum(tensor.numel() for tensor in model.parameters())
-    return _Size(parameters, _flops(model) + attention + tied_head)
+    idle = sum(getattr(module, "idle_parameters", 0) for module in model.modules())
+    return _Size(parameters, parameters - idle, _flops(model) + attention + tied_head)
 
 
 def _flops(module: nn.Module) -> int:

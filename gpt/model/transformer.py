@@ -1,7 +1,7 @@
 """GPT-2. Shapes: B sequences of T tokens, width D, a vocabulary of V.
 
-Under autocast only the branches' matrix products are half precision. The residual stream starts
-as fp32 embeddings and stays fp32, so every norm sees fp32.
+Under autocast only the branches' matrix products are half precision. The residual stream is
+fp32 unless `residual_precision` says otherwise, and every norm sees fp32.
 """
 
 from typing import cast
@@ -12,17 +12,17 @@ from torch.nn import functional as F
 
 from gpt.config import ModelConfig
 from gpt.model.attention import NO_CONTEXT, Context, KVCache
-from gpt.model.registry import Place, factory_of, make, placed, register
-
-
-def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
-    return cap * torch.tanh(logits / cap) if cap else logits
+from gpt.model.logit_cap import LogitCap
+from gpt.model.precision import narrowed_to_bf16, widened
+from gpt.model.registry import Place, factory_of, kind_of, make, placed, register
 
 
 @register("block", "standard")
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, shortcut: bool = False) -> None:
+        """With a `shortcut`, its input is a learned mix of the stream and the embeddings."""
         super().__init__()
+        self.shortcut = nn.Parameter(torch.tensor([1.0, 0.0])) if shortcut else None
         self.attention_norm = make("norm", config)
         self.attention = make("attention", config)
         self.feed_forward_norm = make("norm", config)
@@ -33,6 +33,9 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.drop_rate)
 
     def forward(self, x: Tensor, context: Context = NO_CONTEXT) -> Tensor:
+        if self.shortcut is not None and context.shared is not None:
+            of_stream, of_embeddings = self.shortcut.chunk(2)
+            x = (of_stream * x + of_embeddings * context.shared["embeddings"]).type_as(x)
         update = self.attention(self.attention_norm(x), context)
         x = x + self.dropout(self.after_attention(update.type_as(x)))
         update = self.feed_forward(self.feed_forward_norm(x))
@@ -62,6 +65,12 @@ class GPT(nn.Module):
             self.blocks = nn.ModuleList(make("block", config) for _ in range(config.n_layers))
             self.final_norm = make("norm", config)
             self.head = None if config.tie_weights else make("head", config)
+            self.embedding_norm = make("norm", config) if config.embedding_norm else nn.Identity()
+        self.cap = LogitCap(config.logit_cap, config.logit_cap_curve)
+        if config.residual_precision == "bf16":
+            for norm in (module for module in self.modules() if kind_of(module) == "norm"):
+                norm.register_forward_pre_hook(lambda _, inputs: widened(inputs[0]))
+                norm.register_forward_hook(lambda _, __, x: narrowed_to_bf16(x))
 
     def forward(self, ids: Tensor) -> Tensor:
         """(B, T) token ids to (B, T, V) logits."""
@@ -85,28 +94,46 @@ class GPT(nn.Module):
         if mask is None and past:
             mask = seen <= seen[past:, None]
 
-        context = Context(positions, getattr(self.position_embedding, "rotate", None), mask, cache)
-        x = self.position_embedding(self.token_embedding(ids), positions)
-        x = self.dropout(self.embedding_scale(x))
+        x = widened(self.token_embedding(ids))
+        x = self.embedding_scale(self.position_embedding(x, positions))
+        x = self.dropout(self.embedding_norm(x))
+        if self.config.residual_precision == "bf16":
+            x = narrowed_to_bf16(x)
+        rotation = getattr(self.position_embedding, "rotate", None)
+        context = Context(positions, rotation, mask, cache, {"embeddings": x})
         for block in self.blocks:
             x = block(x, context)
         return self.final_norm(x)
 
     def logits(self, features: Tensor) -> Tensor:
         if self.head is None:
-            logits = F.linear(features, cast(Tensor, self.token_embedding.weight))
-        else:
-            logits = self.head(features)
-        return soft_cap(logits, self.config.logit_cap)
+            return self.cap(F.linear(features, cast(Tensor, self.token_embedding.weight)))
+        return self.cap(self.head(features))
 
-    @property
-    def head_weight(self) -> Tensor | None:
-        """(V, D), if the head is nothing but a product with it, which the loss can then fuse."""
+    def last_product(self, features: Tensor) -> tuple[Tensor, Tensor] | None:
+        """(B, T, R) and (V, R), whose product is the logits before their cap.
+
+        The loss can then be fused with it. None if the head does not end in a linear layer.
+        """
         head = self.head
         if head is None:
-            return cast(Tensor, self.token_embedding.weight)
-        is_plain = type(head).forward is nn.Linear.forward and not head._forward_hooks
-        return cast(Tensor, head.weight) if is_plain and head.bias is None else None
+            return features, cast(Tensor, self.token_embedding.weight)
+        is_sequence = type(head).forward is nn.Sequential.forward and not head._forward_hooks
+        *first, last = cast(nn.Sequential, head) if is_sequence else [head]
+        if (
+            type(last).forward is not nn.Linear.forward
+            or last._forward_hooks
+            or last._forward_pre_hooks
+        ):
+            return None
+        for layer in first:
+            features = layer(features)
+        weight, bias = cast(Tensor, last.weight), cast(Tensor | None, last.bias)
+        if bias is None:
+            return features, weight
+        # The bias is the weight of a feature that is always 1. Zeros keep the rows aligned.
+        ones = F.pad(torch.ones_like(features[..., :1]), (0, 7))
+        return torch.cat([features, ones], -1), torch.cat([weight, F.pad(bias[:, None], (0, 7))], 1)
 
     @property
     def device(self) -> torch.device:

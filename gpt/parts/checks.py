@@ -18,6 +18,7 @@ from gpt.model.objective import Objective
 from gpt.model.passes import add_noise, fixed_ids, keeping_buffers
 from gpt.model.registry import kind_of
 from gpt.model.roles import roles
+from gpt.model.scalars import ADDED_LOSSES
 from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
 from gpt.parts.miniature import LONGEST, miniature
@@ -40,6 +41,23 @@ def check_model(model: GPT) -> None:
         _check_state(model, short)
         _check_causal(model, batch)
     _check_fused_loss(model.eval(), short)
+
+
+@torch.no_grad()
+def depends_on_microbatch(model: GPT) -> bool:
+    """Whether the losses that parts add to two sequences are not the mean of those for each."""
+    batch = fixed_ids(
+        2, min(model.config.context_length, TRAINING_LENGTH) + 1, model.config.vocab_size
+    )
+    batch[0] = batch[0, 0]  # so that the two are routed differently
+
+    def added(rows: Tensor) -> Tensor:
+        with keeping_buffers(model.train()), seeded("microbatch"), _WithoutDropout():
+            scalars = Objective(model)(rows, torch.ones(()))[1]
+        return sum((v for k, v in scalars.items() if k.startswith(ADDED_LOSSES)), torch.zeros(()))
+
+    whole = added(batch)
+    return bool(whole) and not _is_close((added(batch[:1]) + added(batch[1:])) / 2, whole)
 
 
 def unzeroed_parts(model: GPT) -> list[str]:

@@ -39,7 +39,7 @@ METRICS = {
     "learning_rate": ("Learning rate", ""),
 }
 PROBES = {"rms": "Activation RMS", "mean_over_rms": "|Mean| / RMS", "grad_norm": "Gradient norm"}
-MAX_PANELS = 24
+MAX_PANELS, SERIES_POINTS = 24, 200
 
 
 def colour(index: int) -> str:
@@ -90,25 +90,34 @@ def draw_run(folder: Path, history: list[StepMetrics], diverged_at: int | None) 
     if probed := {metrics.step: metrics.probes for metrics in history if metrics.probes}:
         draw_probes(folder / "probes.png", probed)
         titles["probes.png"] = "Probes"
-    series: dict[str, dict[int, float]] = defaultdict(dict)
+    series: dict[str, dict[int, Any]] = defaultdict(dict)
     for metrics in history:
         for name, value in (metrics.added_losses or {}).items():
             series[f"{name} (added to the loss)"][metrics.step] = value
-        for name, value in (metrics.part_metrics or {}).items():
-            series[name][metrics.step] = value
+        for name, logged in (metrics.part_metrics or {}).items():
+            series[name][metrics.step] = logged
     if series:
         draw_series(folder / "parts.png", dict(list(series.items())[:MAX_PANELS]))
         titles["parts.png"] = "What the parts logged"
     return titles
 
 
-def draw_series(path: Path, series: dict[str, dict[int, float]]) -> None:
+def draw_series(path: Path, series: dict[str, dict[int, Any]]) -> None:
     columns = min(len(series), 3)
     rows = -(-len(series) // columns)
     with figure(path, 1 + 3.6 * columns, 0.4 + 2.8 * rows) as canvas:
         for number, (name, values) in enumerate(series.items(), 1):
             axes = canvas.add_subplot(rows, columns, number, title=name, xlabel="step")
-            axes.plot(list(values), list(values.values()), marker="." * (len(values) < 30), lw=0.9)
+            # A vector gets a line for each of its values, which only smoothing keeps apart.
+            width = max(np.size(value) for value in values.values())
+            rows_of_steps = [
+                [step, *np.ravel(v)] for step, v in values.items() if np.size(v) == width
+            ]
+            stretches = np.array_split(rows_of_steps, min(len(rows_of_steps), SERIES_POINTS))
+            means = np.array([stretch.mean(0) for stretch in stretches])
+            axes.plot(means[:, 0], means[:, 1:], marker="." * (len(means) < 30), lw=0.9)
+            if width > 1 and means[:, 1:].min() >= 0:
+                axes.set_ylim(bottom=0)
 
 
 def draw_probes(path: Path, probed: dict[int, list[LayerProbe]]) -> None:

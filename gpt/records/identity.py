@@ -29,13 +29,14 @@ class CodeRecord(BaseModel):
     own_kinds: list[str] = []
     """Those for which the run has a part of the user's."""
     options: dict[str, Any] = {}
-    """Of these parts, with their defaults."""
+    """Of all its parts, with their defaults."""
     numbers: dict[str, str] = {}
     """Digests of the numbers in their source. One may matter only late in a run."""
     method: int = METHOD
     rounding: str = ""
     """Equal for machines that round alike."""
     parameters: int = 0
+    depends_on_microbatch: bool = False
     behaviour: dict[str, Summaries] = {}
     """What a miniature of the run computed, by the keys of TOLERANCES."""
 

@@ -37,7 +37,7 @@ class StepMetrics(BaseModel):
     val_loss: Annotated[float | None, BeforeValidator(_null_is_nan)] = None
     added_losses: dict[str, Measured] | None = None
     """What parts added to what is minimised. `loss` is without it."""
-    part_metrics: dict[str, Measured] | None = None
+    part_metrics: dict[str, Measured | list[Measured]] | None = None
     probes: list[LayerProbe] | None = None
 
     @property

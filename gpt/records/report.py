@@ -31,6 +31,8 @@ class Experiment(BaseModel):
     """The public Hub dataset that the tokens were downloaded from."""
     code: CodeRecord | None = None
     """Format 1 has none."""
+    fixed_microbatch: int | None = None
+    """The sequences in a microbatch, if a part's added loss makes the result depend on that."""
 
     def has_tokens(self, name: str, fingerprint: str | None, checksum: str | None) -> bool:
         """Whether its `train` or its `validation` file is that one, as far as can be told."""
@@ -59,6 +61,12 @@ class Experiment(BaseModel):
             if not (before == LOCAL_MODEL and after)
         ]
         changes = changes or ([code] if code else [])
+        sizes = earlier.fixed_microbatch, self.fixed_microbatch
+        if all(sizes) and sizes[0] != sizes[1]:
+            changes.append(
+                "a part's added loss depends on the microbatch, which had {} sequences and now has "
+                "{}, from train.microbatch_size and the number of ranks".format(*sizes)
+            )
         return changes + [
             f"the fingerprint of {name}.safetensors has changed"
             for name in self.fingerprints
@@ -76,6 +84,8 @@ class RunReport(Experiment):
     diverged_at: int | None
     tokens: int
     parameters: int
+    active_parameters: int | None = None
+    """Those that one token passes through. Format 1 did not record it."""
     val_loss: float | None
     test_loss: float | None
     test_tokens: int | None
@@ -140,6 +150,8 @@ class RunReport(Experiment):
             "Skipped steps": self.skipped_steps and f"{self.skipped_steps:,} (gradient not finite)",
             "Tokens": f"{self.tokens:,}",
             "Parameters": f"{self.parameters:,}",
+            "Active parameters": self.active_parameters not in (None, self.parameters)
+            and f"{self.active_parameters:,}",
             "Training time": duration(self.train_seconds),
             "Tokens/s": self.tokens_per_second and f"{self.tokens_per_second:,.0f}",
             "MFU": self.mfu and f"{self.mfu:.1%}",

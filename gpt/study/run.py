@@ -90,7 +90,7 @@ def _check_arms(study: Study, datasets: Path, ranks: int) -> tuple[bool, Records
         try:
             plan = Plan.of(cell.config)
             device = choose_device(cell.config.train, ranks=ranks)
-            microbatch_size(cell.config, ranks, device)
+            microbatch = microbatch_size(cell.config, ranks, device)
             on_gpus |= device.is_cuda
             records[cell.arm, cell.label] = record = _check_code_of(cell)
             data = open_dataset(cell.config, datasets, plan.tokens)
@@ -101,7 +101,7 @@ def _check_arms(study: Study, datasets: Path, ranks: int) -> tuple[bool, Records
         for trial in study.trials(cell):
             if earlier := trial.folder.report() or newest_manifest(trial.folder):
                 remedy = "or rename the arm, or choose another --out"
-                now = experiment_of(trial.config, plan, data, record)
+                now = experiment_of(trial.config, plan, data, record, microbatch)
                 check_same(earlier, now, trial.folder, remedy)
             else:
                 check_held_out(data)

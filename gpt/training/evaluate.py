@@ -39,7 +39,7 @@ def _own_precision(loaded: LoadedModel) -> str:
     report = loaded.report()
     if loaded.manifest is None or (report and report.precision == "fp32"):
         return "fp32"
-    return loaded.manifest.config.train.precision
+    return loaded.manifest.config.train.precision.replace("tf32", "fp32")  # as it was measured
 
 
 def evaluate_model(

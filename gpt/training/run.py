@@ -15,7 +15,7 @@ from gpt.data.dataset import TokenData, check_held_out, find_dataset, open_datas
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
 from gpt.model.build import construct
-from gpt.model.size import flops_per_token
+from gpt.model.size import count_active_parameters, flops_per_token
 from gpt.parts.provenance import checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
@@ -58,7 +58,10 @@ def train(
         check_held_out(job.data)
 
     last_step = job.plan.steps if stop_after is None else min(stop_after, job.plan.steps)
-    with claim_folder(folder, job.snapshot, world) as writer, explain_failures(config, world):
+    with (
+        claim_folder(folder, job.snapshot, world) as writer,
+        explain_failures(config, world, bool(job.experiment.fixed_microbatch)),
+    ):
         remember(job.recipe.code)
         try:
             return _attempt(job, folder, writer, world, last_step)
@@ -95,12 +98,12 @@ def _resolve(
     def resolve() -> Job:
         recipe = Resolver(trust_code).resolve(settings, ancestor)
         plan, source = Plan.of(recipe.config), checkout()
-        microbatch_size(recipe.config, world.size, world.device)
+        microbatch = microbatch_size(recipe.config, world.size, world.device)
         for remark in check_parts(recipe.config):
             world.say(remark)
         record = describe_code(recipe.config, recipe.code, source)
         data = open_dataset(recipe.config, datasets, plan.tokens)
-        experiment = experiment_of(recipe.config, plan, data, record)
+        experiment = experiment_of(recipe.config, plan, data, record, microbatch)
         return Job(recipe, plan, data, experiment, take_snapshot(recipe.code, source))
 
     return world.agree(resolve)
@@ -139,7 +142,9 @@ def _attempt(
         return _finish(run, last_step, folder.path.resolve().name)
 
 
-def experiment_of(config: Config, plan: Plan, data: TokenData, code: CodeRecord) -> Experiment:
+def experiment_of(
+    config: Config, plan: Plan, data: TokenData, code: CodeRecord, microbatch: int
+) -> Experiment:
     """Fill in the settings that depend on the model's size or on the data."""
     config = config.updated(
         train={"tokens": plan.budget}, data={"validation": data.validation, "test": data.test}
@@ -150,6 +155,7 @@ def experiment_of(config: Config, plan: Plan, data: TokenData, code: CodeRecord)
         checksums=data.checksums,
         hub_dataset=data.hub_dataset,
         code=code,
+        fixed_microbatch=microbatch if code.depends_on_microbatch else None,
     )
 
 
@@ -238,6 +244,7 @@ def _report(
         diverged_at=run.watch.diverged_at,
         tokens=tokens,
         parameters=run.plan.parameters,
+        active_parameters=count_active_parameters(run.config.model),
         val_loss=val_loss,
         test_loss=test.loss if test else None,
         test_tokens=test.tokens if test else None,

@@ -7,11 +7,12 @@ import torch
 
 import gpt
 from gpt.config import Config
-from gpt.config.choice import PART_KEYS, Choice
+from gpt.config.choice import Choice
+from gpt.config.loading import part_key
 from gpt.errors import UserError
 from gpt.model.build import construct
 from gpt.model.registry import factory_of, is_ours
-from gpt.parts.checks import check_model, unzeroed_parts
+from gpt.parts.checks import check_model, depends_on_microbatch, unzeroed_parts
 from gpt.parts.code import Code
 from gpt.parts.extract import extract, numbers_by_function
 from gpt.parts.miniature import miniature
@@ -51,11 +52,9 @@ def check_parts(config: Config) -> list[str]:
 def describe_code(config: Config, code: Code, checkout: Checkout) -> CodeRecord:
     own = own_choices(config)
     options: dict[str, object] = {}
-    for kind, choice in own.items():
+    for kind, choice in config.choices.items():
         options |= defaults_of(kind, choice, factory_of(kind, choice))
-    options |= {
-        key: value for key, value in config.fixed_settings().items() if _is_option(key, own)
-    }
+    options |= {k: v for k, v in config.fixed_settings().items() if part_key(k) not in (None, k)}
     try:
         numbers = numbers_by_function(extract(code, own.items()))
     except UserError:  # only an export needs them cut out
@@ -73,6 +72,7 @@ def describe_code(config: Config, code: Code, checkout: Checkout) -> CodeRecord:
         numbers=numbers,
         rounding=rounding_signature(),
         parameters=Plan.of(config).parameters,
+        depends_on_microbatch=depends_on_microbatch(noisy_miniature(config)),
         behaviour=behaviour,
     )
 
@@ -85,10 +85,6 @@ def take_snapshot(code: Code, checkout: Checkout) -> Snapshot:
 def own_choices(config: Config) -> dict[str, Choice]:
     """The user's parts, by kind."""
     return {kind: choice for kind, choice in config.choices.items() if not is_ours(kind, choice)}
-
-
-def _is_option(key: str, own: dict[str, Choice]) -> bool:
-    return key.rpartition(".")[0] in {PART_KEYS[kind] for kind in own}
 
 
 def _check_schedule(config: Config) -> None:

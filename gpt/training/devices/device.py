@@ -18,7 +18,12 @@ from gpt.errors import UserError
 from gpt.model.loss import usual_chunk
 from gpt.training.devices.global_settings import HUGE_PAGES
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "tf32": torch.float32,
+    "fp32": torch.float32,
+}
 
 # On a CPU, compiling speeds up only the work between the matrix products, which grows with the
 # activations. From about this many for each rank, it saves more time than it takes.
@@ -72,7 +77,7 @@ class Device:
         return next((flops_per_second / (peak * 1e12) for peak in peaks), None)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.target.type, self.dtype, enabled=self.precision != "fp32")
+        return torch.autocast(self.target.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Copy from the host without making it wait for the work that is queued."""
@@ -136,7 +141,8 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
     device = choose_device(config, local_rank, ranks)
     if device.is_cuda:
         torch.cuda.set_device(device.target)
-        torch.backends.cuda.matmul.allow_tf32 = True
+        has_tf32 = device.precision != "fp32"
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = has_tf32
 
     deterministic = config.deterministic and device.target.type != "mps"
     torch.set_deterministic_debug_mode("error" if deterministic else "default")
@@ -204,10 +210,12 @@ def why_no_cuda() -> str:
 
 
 def _precision(asked: str, target: torch.device) -> str:
+    # is_bf16_supported() counts emulation, which is far slower than fp16.
+    native = target.type == "cuda" and torch.cuda.get_device_capability(target) >= (8, 0)
+    if asked == "tf32" and not native:
+        raise UserError("tf32 needs an Ampere or newer GPU. Set train.precision to fp32 or auto.")
     if target.type != "cuda":
         return "fp32" if asked == "auto" else asked
-    # is_bf16_supported() counts emulation, which is far slower than fp16.
-    native = torch.cuda.get_device_capability(target) >= (8, 0)
     if asked == "bf16" and not native:
         raise UserError("bf16 needs an Ampere or newer GPU. Set train.precision to fp16 or auto.")
     return asked if asked != "auto" else "bf16" if native else "fp16"

@@ -19,6 +19,8 @@ def own_settings() -> Iterator[None]:
     attributes = [
         (backends.cuda.matmul, "fp32_precision"),
         (backends.mkldnn.matmul, "fp32_precision"),
+        (backends.cudnn.conv, "fp32_precision"),
+        (backends.cudnn.rnn, "fp32_precision"),
         (torch.utils.deterministic, "fill_uninitialized_memory"),
     ]
     with ExitStack() as stack:  # which undoes in reverse
@@ -28,6 +30,8 @@ def own_settings() -> Iterator[None]:
         with suppress(RuntimeError):  # if the caller has used only the newer switches above
             precision = torch.get_float32_matmul_precision()
         stack.callback(torch.set_float32_matmul_precision, precision)
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
         stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         if HUGE_PAGES not in os.environ:

@@ -8,7 +8,7 @@ import torch
 from gpt.config import Config, ModelConfig, TrainConfig
 from gpt.errors import UserError
 from gpt.model.loss import LONGEST_SUM
-from gpt.model.size import count_parameters
+from gpt.model.size import count_parameters, flops_per_token
 from gpt.training.devices.device import Device
 
 AUTO_WITHOUT_CUDA = 12
@@ -68,7 +68,11 @@ def _suit_the_gpu(model: ModelConfig, share: int, device: Device) -> int:
 
 def estimate_memory(model: ModelConfig, dtype: torch.dtype) -> tuple[int, int]:
     """Bytes for a step, and more for each sequence. Fitted, from above, to rehearsals' peaks."""
-    stream = model.n_layers * model.emb_dim
+    # A block that does more work on a token than the reference's keeps more values of it too.
+    deeper = {"n_layers": model.n_layers + 1}
+    block = flops_per_token(model.model_copy(update=deeper)) - flops_per_token(model)
+    usual = (72 * model.emb_dim + 12 * model.context_length) * model.emb_dim
+    stream = round(model.n_layers * model.emb_dim * max(1, block / usual))
     eager, compiled = 32 * stream, 16 * stream + 2 * model.vocab_size  # values kept for a token
     per_sequence = max(eager, compiled) * dtype.itemsize * model.context_length
     return 26 * count_parameters(model), per_sequence

@@ -10,6 +10,8 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -115,12 +117,14 @@ def train_burst(
     steps = range(run.step + 1, run.step + 1 + count)
     started = time.perf_counter()
     queued = [run.trainer.step(step, next(batches), plan.lr_factor(step)) for step in steps]
-    values = iter(torch.stack([value for scalars in queued for value in scalars.values()]).tolist())
-    results = [{name: next(values) for name in scalars} for scalars in queued]
+    flat = torch.cat([value.flatten() for scalars in queued for value in scalars.values()])
+    values = iter(flat.tolist())
+    results = [{name: [*islice(values, v.numel())] for name, v in s.items()} for s in queued]
     now = time.perf_counter()
 
     own = {"stop": run.stop_requested(), "seconds": now - started, "clock": now - clock_start}
-    burst, *means = map(_mean_of_ranks, zip(*world.gather([own, *results])))
+    results.insert(0, {name: [value] for name, value in own.items()})
+    burst, *means = map(_mean_of_ranks, zip(*world.gather(results)))
     seconds, clock = burst["seconds"], burst["clock"]
     for step, scalars in zip(steps, means):
         metrics = StepMetrics(
@@ -139,14 +143,17 @@ def train_burst(
     return run.history[-count:], burst["stop"] > 0
 
 
-def _mean_of_ranks(ranks: tuple[dict[str, float], ...]) -> dict[str, float]:
-    """A part may log something on only some of them."""
-    names = dict.fromkeys(name for scalars in ranks for name in scalars)
-    values = {name: [scalars[name] for scalars in ranks if name in scalars] for name in names}
-    return {name: sum(found) / len(found) for name, found in values.items()}
+def _mean_of_ranks(ranks: tuple[dict[str, list[float]], ...]) -> dict[str, Any]:
+    """A part may log something on only some of them. Vectors are rounded, to keep the log small."""
+    means: dict[str, Any] = {}
+    for name in dict.fromkeys(name for scalars in ranks for name in scalars):
+        found = [scalars[name] for scalars in ranks if name in scalars]
+        mean = [sum(values) / len(found) for values in zip(*found)]
+        means[name] = mean[0] if len(mean) == 1 else [float(f"{value:.4g}") for value in mean]
+    return means
 
 
-def _named(scalars: dict[str, float], prefix: str) -> dict[str, float] | None:
+def _named(scalars: dict[str, Any], prefix: str) -> dict[str, Any] | None:
     return {k.removeprefix(prefix): v for k, v in scalars.items() if k.startswith(prefix)} or None
 
 

@@ -18,9 +18,9 @@ from gpt.model.objective import Objective
 from gpt.model.passes import gradients, keeping_buffers, saved_buffers, with_noise
 from gpt.training.loop.step import Trainer, without_all_reduce
 
-# A gradient may always be off by this share of its norm. On a GPU, fp32 products round like fp16.
-TOLERANCE = {"bf16": 0.02, "fp16": 0.005, "fp32": 0.005}
-ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "fp32": 2**-11}
+# A gradient may always be off by this share of its norm.
+TOLERANCE = {"bf16": 0.02, "fp16": 0.005, "tf32": 0.005, "fp32": 0.005}
+ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "tf32": 2**-11, "fp32": 2**-11}
 ROUNDING_TRIALS = 8
 FP16_MARGIN = 16  # an overflow this near to the loss scale is no fault of the compiler's
 FAR_FROM_OVERFLOW = 1e12  # for a gradient's norm, whose square has to fit in fp32

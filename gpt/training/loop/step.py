@@ -118,7 +118,7 @@ class Trainer:
             total += scalars.pop("loss")
             for name, value in scalars.items():
                 logged[name].append(value)
-        means = {n: v[0] if len(v) == 1 else torch.stack(v).mean() for n, v in logged.items()}
+        means = {n: v[0] if len(v) == 1 else torch.stack(v).mean(0) for n, v in logged.items()}
         return {"loss": total / loss_scale, **means}
 
 
@@ -127,7 +127,9 @@ class OutOfMemoryError(UserError):
 
 
 @contextmanager
-def explain_failures(config: Config, world: World) -> Iterator[None]:
+def explain_failures(
+    config: Config, world: World, counts_microbatches: bool = False
+) -> Iterator[None]:
     """Turn running out of memory, or a failed compilation, into a message with a remedy."""
     try:
         yield
@@ -140,7 +142,8 @@ def explain_failures(config: Config, world: World) -> Iterator[None]:
         if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
             raise
         size = microbatch_size(config, world.size, world.device)
-        remedy = f"Try --set train.microbatch_size={size // 2}, which gives the same result."
+        remedy = f"Try --set train.microbatch_size={size // 2}"
+        remedy += ", in a new run." if counts_microbatches else ", which gives the same result."
         if size == 1:
             remedy = "Use a smaller model or context, or a device with more memory."
         raise OutOfMemoryError(

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from gpt.config import TrainConfig
+from gpt.config.values import Positive
 from gpt.model.registry import register
 from gpt.training.optim.groups import Group
 
@@ -24,8 +25,8 @@ class AdamW:
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
 
-    def __init__(self, groups: list[Group], config: TrainConfig) -> None:
-        self.param_groups, self.config = groups, config
+    def __init__(self, groups: list[Group], config: TrainConfig, eps: Positive = 1e-8) -> None:
+        self.param_groups, self.config, self.eps = groups, config, eps
         self.state: dict[Tensor, dict[str, Any]] = {
             weight: {
                 "exp_avg": torch.zeros_like(weight),
@@ -53,7 +54,7 @@ class AdamW:
             beta1=self.config.adam_beta1,
             beta2=self.config.adam_beta2,
             weight_decay=group["weight_decay"],
-            eps=1e-8,
+            eps=self.eps,
             amsgrad=False,
             maximize=False,
             fused=True,

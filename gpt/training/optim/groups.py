@@ -24,7 +24,7 @@ def parameter_groups(model: GPT, config: TrainConfig) -> list[Group]:
     groups: dict[tuple[float, float], Group] = {}
     for role in roles(model):
         if role.parameter.requires_grad:
-            own_rate = own_rates.get(role.kind)
+            own_rate = own_rates.get(role.kind) if role.parameter.ndim > 1 else None
             rate = config.learning_rate if own_rate is None else own_rate
             decay = config.weight_decay if role.is_matrix or config.weight_decay_on == "all" else 0
             empty = {"params": [], "matrices": [], "lr": rate, "weight_decay": float(decay)}

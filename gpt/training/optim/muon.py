@@ -5,26 +5,33 @@ the work on every rank, and cannot skip a step without asking the host.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Iterable, Sequence
+from typing import Annotated, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from gpt.config import TrainConfig
+from gpt.config.values import Count, NotNegative, Positive
 from gpt.model.registry import register
 from gpt.training.devices.world import World
 from gpt.training.optim.adamw import AdamW
 from gpt.training.optim.groups import Group
 
-COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5
+COEFFICIENTS, STEPS = (3.4445, -4.775, 2.0315), 5
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalise(
+    matrices: Tensor,
+    dtype: torch.dtype,
+    steps: int = STEPS,
+    coefficients: Sequence[float] = COEFFICIENTS,
+) -> Tensor:
     """Newton-Schulz steps that push the singular values of (N, rows <= columns) towards 1."""
-    a, b, c = COEFFICIENTS
+    a, b, c = coefficients
     x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
-    for _ in range(ITERATIONS):
+    for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -54,7 +61,17 @@ class Muon(AdamW):
     Every rank keeps all the momentum, so a checkpoint does not depend on their number.
     """
 
-    def __init__(self, groups: list[Group], config: TrainConfig, world: World) -> None:
+    def __init__(
+        self,
+        groups: list[Group],
+        config: TrainConfig,
+        world: World,
+        eps: Positive = 1e-8,
+        decay: NotNegative | None = None,
+        steps: Annotated[Count, Field(le=100)] = STEPS,
+        coefficients: tuple[float, float, float] = COEFFICIENTS,
+    ) -> None:
+        """`eps` is AdamW's. `decay` is the matrices' own, in place of `train.weight_decay`."""
         by_shape: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
         for group in groups:
             counted = list(zip(group["params"], group.pop("matrices")))
@@ -62,9 +79,10 @@ class Muon(AdamW):
             for tensor, count in counted:
                 if count:
                     by_shape[tensor.shape[:-1].numel() // count, tensor.size(-1)].append(tensor)
-        super().__init__([group for group in groups if group["params"]], config)
+        super().__init__([group for group in groups if group["params"]], config, eps)
 
-        self.world = world
+        self.world, self.steps, self.coefficients = world, steps, coefficients
+        self.decay = config.weight_decay if decay is None else decay
         self.stacks = [Stack(members, shape) for shape, members in by_shape.items()]
         if matrices := [tensor for stack in self.stacks for tensor in stack.parameters]:
             self.param_groups.append({"params": matrices, "lr": config.muon_learning_rate})
@@ -85,7 +103,7 @@ class Muon(AdamW):
         # A skipped step has a rate of zero, and a gradient of zero that momentum gives no weight.
         active = weights[0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
         rate = active * self.config.muon_learning_rate * lr_factor
-        keep, take = 1 - rate * self.config.weight_decay, active * (1 - self.config.muon_momentum)
+        keep, take = 1 - rate * self.decay, active * (1 - self.config.muon_momentum)
         divisor = (1 if self.grad_scale is None else self.grad_scale) / active
 
         updates: list[Tensor] = []
@@ -113,4 +131,6 @@ class Muon(AdamW):
         share = -(-len(updates) // self.world.size)
         mine = updates[self.world.rank * share :][:share]
         padded = torch.stack(mine + updates[:1] * (share - len(mine)))
-        return self.world.concatenate(orthogonalise(padded, self.dtype))
+        return self.world.concatenate(
+            orthogonalise(padded, self.dtype, self.steps, self.coefficients)
+        )

@@ -1,0 +1,22 @@
+"""Moving between the precision of the matrix products and that of the residual stream."""
+
+import torch
+from torch import Tensor
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """What a matrix product with `x` would be computed in."""
+    return torch.get_autocast_dtype(x.device.type) if is_mixed(x) else x.dtype
+
+
+def is_mixed(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if is_mixed(x) else x
+
+
+def narrowed_to_bf16(x: Tensor) -> Tensor:
+    """Never to fp16, whose range a residual stream can outgrow."""
+    return x.bfloat16() if product_dtype(x) == torch.bfloat16 else x
