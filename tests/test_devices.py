@@ -55,6 +55,17 @@ def test_precision_and_peak_follow_the_gpu(pretend, name, capability, precision,
     assert torch.backends.cuda.matmul.allow_tf32
 
 
+@pytest.mark.parametrize(("precision", "has_tf32"), [("fp32", False), ("tf32", True)])
+def test_fp32_means_fp32_and_tf32_is_a_choice(pretend, precision, has_tf32):
+    pretend()
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = not has_tf32
+    assert open_device(TrainConfig(precision=precision)).dtype == torch.float32
+    assert torch.backends.cuda.matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == has_tf32
+    pretend("Tesla T4", (7, 5))
+    with pytest.raises(UserError, match="Ampere"):
+        open_device(TrainConfig(precision="tf32"))
+
+
 def test_more_ranks_than_gpus_is_refused(pretend):
     pretend()
     with pytest.raises(UserError, match="nproc_per_node=2"):

@@ -20,7 +20,7 @@ from gpt.model import grouped
 from gpt.model.build import build_model
 from gpt.model.objective import Objective
 from gpt.model.size import count_active_parameters, count_parameters, flops_per_token
-from gpt.parts.checks import is_incremental
+from gpt.parts.checks.traits import is_incremental
 
 LOW = {"name": "low_rank", "rank": 5}
 MIXTURE = {"name": "mixture", "experts": 5, "active": 2, "balance": 0.3}

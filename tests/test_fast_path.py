@@ -125,7 +125,7 @@ def test_logits_on_a_gpu_match_transformers():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "auto"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "auto"])
 def test_an_eager_gpu_run_is_close_to_the_cpus_and_repeats_its_bytes(precision):
     settings = {"train__device": "cuda", "train__precision": precision, "train__compile": False}
     train("cpu").ok()

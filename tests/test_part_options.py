@@ -118,6 +118,11 @@ class Mine(nn.Module):
         {}
 """
 MEAN = "self.mean.lerp_(x.detach().mean((0, 1)), 0.1 * self.training); "
+CAPACITY = (  # an expert takes at most half of the tokens, and the keenest first
+    "keen, expert = self.out(x)[..., :4].flatten(0, 1).max(-1); "
+    "ahead = ((expert == expert[:, None]) & (keen > keen[:, None])).sum(1); "
+    "return x * (ahead < len(keen) / 2).view(len(x), -1, 1)"
+)
 
 
 def write_part(forward, constructor="pass"):
@@ -142,7 +147,10 @@ def write_part(forward, constructor="pass"):
             "self.mean = torch.zeros(32)",
             ".mean",
         ),
-        ("self.n += 1; return x * self.n", "self.n = 0", "another result each time"),
+        ("self.n += 1; return x * self.n", "self.n = 0", "the counter"),
+        ("return x * torch.rand((), generator=self.g)", "self.g = torch.Generator()", "each time"),
+        ("self.n += 1; return x * (1 + (self.n > 5000))", "self.n = 0", "the counter"),
+        (CAPACITY, "pass", "depends on later"),
         ("self.gate.data += 1; return x", "pass", "changes the parameter"),
         ("return x, x.sum()", "pass", "returns a tuple"),
         ("return x[..., :1]", "pass", "returns (2, 16, 1)"),
@@ -157,6 +165,9 @@ def test_a_part_whose_results_could_not_be_believed_is_refused(forward, construc
     ("forward", "constructor"),
     [
         ("return x.cumsum(1)", "pass"),
+        ("self.n += 1; return x", "self.n = 0"),
+        ("return self.w(x)", "self.w = nn.utils.parametrizations.weight_norm(nn.Linear(32, 32))"),
+        ("return self.w(x)", "self.w = nn.utils.parametrizations.orthogonal(nn.Linear(32, 32))"),
         ("self.last = x.detach(); return x", "pass"),
         ("self.c = torch.arange(x.size(1))[:, None]; return x / (1 + self.c)", "pass"),
         (
@@ -169,6 +180,12 @@ def test_one_that_only_looks_suspect_is_not(forward, constructor):
     train("run", "--stop-after", 1, **write_part(forward, constructor)).ok()
 
 
+def test_a_leak_that_only_training_opens_costs_the_run_its_test_loss():
+    leak = "return self.out(x) + x.roll(-1, 1) * (self.gate.abs() > 0.3) + self.gate"
+    train("run", **write_part(leak), train__learning_rate=0.2).refused("no test loss", "not causal")
+    assert not Path("run/report.json").exists()
+
+
 OPTIMIZER = """
 import random, torch, gpt
 
@@ -176,9 +193,11 @@ import random, torch, gpt
 class Mine(torch.optim.Optimizer):
     def __init__(self, params, lr):
         super().__init__(params, dict(lr=lr))
-        self.rng = random.Random(0)
+        self.rng, self.t = random.Random(0), 0
 
     def step(self):
+        self.t += 1
+        self.late = random.Random(0) if self.t > 9 else None
         for group in self.param_groups:
             for p in group["params"]:
                 p -= {} * p.grad
@@ -201,6 +220,13 @@ gpt.register("norm", "no_eps")(lambda width, power=1.0: torch.nn.Identity())
 def test_so_is_an_optimizer_or_a_schedule_that_cannot_work(rate, setting, words):
     Path("mine.py").write_text(OPTIMIZER.format(rate))
     train("run", "--set", setting, imports="mine.py").refused(words)
+
+
+def test_state_that_appears_late_and_cannot_be_saved_stops_a_resume():
+    Path("mine.py").write_text(OPTIMIZER.format("group['lr']"))
+    settings = {"imports": "mine.py", "train__optimizer": "mine"}
+    train("run", "--stop-after", 12, **settings).ok()
+    train("run", **settings).refused("had a Random", "cannot resume")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gpt.hub.plain_twin import plain_twin, with_all_heads
 from gpt.model.layouts import GPT2, LLAMA, SHAPE_KEYS, Weights, gpt2_settings, with_zero_biases
 from gpt.model.registry import factory_of, is_ours
 from gpt.model.transformer import GPT
-from gpt.parts.checks import is_incremental
+from gpt.parts.checks.traits import is_incremental
 from gpt.parts.code import Code, module_name
 from gpt.parts.extract import link_parts, our_source, users_sources
 from gpt.parts.importer import run_code

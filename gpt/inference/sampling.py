@@ -12,7 +12,7 @@ from gpt.errors import UserError
 from gpt.model.attention import KVCache
 from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
-from gpt.parts.checks import is_incremental
+from gpt.parts.checks.traits import is_incremental
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ def build_model(config: ModelConfig, seed: int) -> GPT:
     with seeded(seed, "init"):
         init = instantiate("init", config.init, config)
         for role in roles(model):
-            if _checksum(role.parameter) in vars(role.layer).get("_gptlab_defaults", ()):
+            defaults = vars(role.layer).get("_gptlab_defaults", {})
+            if defaults.get(role.name.rpartition(".")[2]) == _checksum(role.parameter):
                 reseed(seed, role.name)
                 init(role.parameter, role)
                 if config.zero_init and role.is_output:
@@ -95,7 +96,9 @@ def _noting_defaults() -> Iterator[None]:
     def noting(reset: Callable[[nn.Module], None]) -> Callable[[nn.Module], None]:
         def reset_and_note(layer: nn.Module) -> None:
             reset(layer)
-            vars(layer)["_gptlab_defaults"] = {_checksum(p) for p in layer.parameters(False)}
+            vars(layer)["_gptlab_defaults"] = {
+                name: _checksum(p) for name, p in layer.named_parameters(recurse=False)
+            }
 
         return reset_and_note
 

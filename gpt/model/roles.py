@@ -5,8 +5,9 @@ matrices a parameter holds (`stacked`). An ordinary module needs to say neither.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from gpt.errors import UserError, suggest
 from gpt.model.registry import kind_of
@@ -40,7 +41,7 @@ class Role:
     @property
     def fan_in(self) -> int:
         """Of a linear or a convolutional layer."""
-        return self.layer.get_parameter("weight")[0].numel()
+        return cast(Tensor, self.layer.weight)[0].numel()
 
 
 def roles(model: nn.Module) -> list[Role]:

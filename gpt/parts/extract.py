@@ -75,7 +75,11 @@ def numbers_by_function(code: Code) -> dict[str, str]:
     The defaults of constructors are left out, as they may be options that the config sets.
     """
     digests: dict[str, str] = {}
-    for node in (node for source in code.files.values() for node in _pieces(ast.parse(source))):
+    for node in (
+        node
+        for source in code.files.values()
+        for node in _pieces(_WithoutMetrics().visit(ast.parse(source)))
+    ):
         if isinstance(node, ast.FunctionDef):
             node.body = node.body[ast.get_docstring(node) is not None :]
             node.args.defaults = [] if node.name == "__init__" else node.args.defaults
@@ -88,6 +92,12 @@ def numbers_by_function(code: Code) -> dict[str, str]:
         key = _digest(ast.unparse(node))
         digests[key] = _digest(digests.get(key, "") + repr(numbers))
     return digests
+
+
+class _WithoutMetrics(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_metric = ast.unparse(node.func).rpartition(".")[2] == "log_metric"
+        return ast.Constant(None) if is_metric else self.generic_visit(node)
 
 
 def _pieces(node: ast.Module | ast.ClassDef) -> Iterator[ast.stmt]:

@@ -5,6 +5,7 @@ import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import gpt
@@ -15,7 +16,8 @@ from gpt.data.dataset import TokenData, check_held_out, find_dataset, open_datas
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
 from gpt.model.build import construct
-from gpt.model.size import count_active_parameters, flops_per_token
+from gpt.model.size import count_active_parameters, flops_per_token, has_only_our_parts
+from gpt.parts.checks.causality import check_trained
 from gpt.parts.provenance import checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
@@ -36,6 +38,8 @@ from gpt.training.saving.resume import find_resume_point, finished_report, resto
 from gpt.training.saving.tracking import track
 from gpt.training.saving.writer import RunWriter, claim_folder
 from gpt.training.vetting import check_parts, describe_code, take_snapshot
+
+CHECKED_SEQUENCES, CHECKED_LENGTH = 8, 256
 
 
 def train(
@@ -215,6 +219,7 @@ def _finish(run: Run, last_step: int, name: str) -> RunReport:
     if run.step == run.plan.steps and not interrupted and not run.watch.diverged_at:
         if val_loss is None and (late := held_out_loss(run, run.data.validation, "validation")):
             val_loss = late.loss  # a signal had cut it short
+        _check_trained(run)
         test = held_out_loss(run, run.data.test, "test")
         if test:
             run.watch.conclude(run.step, test.loss)
@@ -225,6 +230,17 @@ def _finish(run: Run, last_step: int, name: str) -> RunReport:
     run.trainer.world.agree(lambda: run.writer.finish(report, run.history))
     run.tracker.finish(report)
     return report
+
+
+def _check_trained(run: Run) -> None:
+    model, world = run.trainer.model, run.trainer.world
+    if has_only_our_parts(model.config):
+        return
+    length = min(model.config.context_length, CHECKED_LENGTH)
+    count = min(CHECKED_SEQUENCES, run.data.held_out.count_sequences(length, run.data.test))
+    text = run.data.held_out.sequences(np.arange(count), length, run.data.test.start)
+    ids = torch.from_numpy(text[:, :-1]).to(model.device)
+    world.agree(lambda: check_trained(model, ids))
 
 
 def _report(

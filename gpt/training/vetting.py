@@ -12,7 +12,8 @@ from gpt.config.loading import part_key
 from gpt.errors import UserError
 from gpt.model.build import construct
 from gpt.model.registry import factory_of, is_ours
-from gpt.parts.checks import check_model, depends_on_microbatch, unzeroed_parts
+from gpt.parts.checks import check_model
+from gpt.parts.checks.traits import depends_on_microbatch, unzeroed_parts
 from gpt.parts.code import Code
 from gpt.parts.extract import extract, numbers_by_function
 from gpt.parts.miniature import miniature

@@ -71,7 +71,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x):
         mixed = torch.einsum("bte,btd,edf->btf", self.router(x).softmax(-1), x, self.experts)
-        x = self.prelu(mixed @ self.turned + self.frozen + self.kernel.sum((0, 1)))
+        x = self.prelu(mixed @ self.turned + self.frozen) * self.kernel.sum((0, 1))
         x = x.index_select(-1, self.order)
         x = x * self.is_kept * self.unsaved * self.plain + self.from_numpy.to(x.dtype)
         return self.zeroed(x) + self.halved(self.prelu_again(x))
@@ -196,6 +196,11 @@ class InverseRoot:
 gpt.register("optimizer", "sgd")(torch.optim.SGD)
 
 
+class Average:
+    def __init__(self):
+        self.value = 0.0
+
+
 @gpt.register("optimizer", "quirky")
 class Quirky(torch.optim.Optimizer):
     """With state of every kind, some of it where `state_dict` does not look."""
@@ -215,4 +220,5 @@ class Quirky(torch.optim.Optimizer):
                 state["signs"] = state.get("signs", 0) + (p.grad > 1e-3).to(torch.int8)
                 noise = torch.rand((), generator=self.rng) + torch.rand(())
                 scale = noise * self.count / group["seen"] / (1 + state["signs"] / 99)
-                p -= group["lr"] * scale * sum(state["recent"])
+                state.setdefault("average", Average()).value += 0.1 * p.grad
+                p -= group["lr"] * (scale * sum(state["recent"]) + state["average"].value)

@@ -4,15 +4,18 @@ This reads the optimizer's attributes and not its `state_dict`, which leaves out
 kept on the optimizer itself, and whose loading casts every tensor to its parameter's type.
 """
 
+import sys
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpt.errors import UserError
 from gpt.training.optim.groups import GROUP_KEYS
 
 SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
@@ -48,6 +51,25 @@ class State:
         return State(layout["outline"], tensors)
 
 
+def _is_ours(optimizer: Any) -> bool:
+    """Ours have all their state in `state`."""
+    return type(optimizer).__module__.startswith("gpt.")
+
+
+def _helper_class(optimizer: Any, name: str) -> type | None:
+    """One that the user has defined beside the optimizer. A file can name no other class."""
+    home = type(optimizer).__module__
+    found = getattr(sys.modules.get(home), name, None)
+    is_beside = (
+        isinstance(found, type) and found.__module__.partition(".")[0] == home.partition(".")[0]
+    )
+    return (
+        found
+        if is_beside and not issubclass(found, Enum) and not home.startswith("torch")
+        else None
+    )
+
+
 def read_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> State:
     state = State()
     names = {id(tensor): name for name, tensor in parameters.items()}
@@ -81,7 +103,13 @@ def read_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> State:
             }
             skipped = (*NOT_STATE, *(key for key in own if key.startswith("_optimizer_")))
             return {"optimizer": encode({k: v for k, v in own.items() if k not in skipped}, path)}
-        return {}
+        if _is_ours(optimizer):
+            return {}
+        if _helper_class(optimizer, type(value).__name__) is type(value) and hasattr(
+            value, "__dict__"
+        ):
+            return {"class": type(value).__name__, "attributes": encode(vars(value), path)}
+        return {"unsaved": type(value).__name__}
 
     state.outline = encode(optimizer, "")
     return state
@@ -110,12 +138,24 @@ def write_state(optimizer: Any, parameters: Mapping[str, Tensor], state: State) 
                 vars(own).update({k: v for k, v in found.items() if k != "param_groups"})
                 return own
             case {"maxlen": longest}:
-                kind = next(kind for kind in SEQUENCES if kind in node)
-                has_own = isinstance(own, list | tuple) and len(own) == len(node[kind])
+                sequence = next(name for name in SEQUENCES if name in node)
+                has_own = isinstance(own, list | tuple) and len(own) == len(node[sequence])
                 items = [
-                    decode(item, own[n] if has_own else None) for n, item in enumerate(node[kind])
+                    decode(item, own[n] if has_own else None)
+                    for n, item in enumerate(node[sequence])
                 ]
-                return deque(items, longest) if kind == "deque" else SEQUENCES[kind](items)
+                return deque(items, longest) if sequence == "deque" else SEQUENCES[sequence](items)
+            case {"class": name, "attributes": attributes} if kind := _helper_class(
+                optimizer, name
+            ):
+                helper = own if type(own) is kind else object.__new__(kind)
+                decode(attributes, vars(helper))
+                return helper
+            case {"unsaved": name} | {"class": name} if own is None:
+                raise UserError(
+                    f"The optimizer's state had a {name}, which a checkpoint cannot hold, so the run "
+                    "cannot resume. Keep it in tensors, numbers and text, or in lists and dicts of them."
+                )
             case dict():
                 return own
         return node
