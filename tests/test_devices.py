@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpt.config import ModelConfig, TrainConfig, load_config
 from gpt.errors import UserError
 from gpt.model import loss
+from gpt.records.identity import CodeRecord
 from gpt.training.devices import world
 from gpt.training.devices.device import choose_device, open_device
 from gpt.training.devices.microbatch import microbatch_size
@@ -174,7 +175,7 @@ def test_no_product_sums_more_terms_than_the_device_gets_right(chunk, monkeypatc
     train("plain", **settings).ok()
     monkeypatch.setitem(loss.LONGEST_SUM, "cpu", 200)
     # What runs on the host whatever the device.
-    monkeypatch.setattr("gpt.training.run.describe_code", lambda *_: None)
+    monkeypatch.setattr("gpt.training.run.describe_code", lambda *_: CodeRecord(version=""))
     monkeypatch.setattr("gpt.training.run.check_parts", lambda config: [])
     with LongestSum() as longest:
         train("short", **settings).ok()

@@ -181,8 +181,9 @@ def test_one_that_only_looks_suspect_is_not(forward, constructor):
 
 
 def test_a_leak_that_only_training_opens_costs_the_run_its_test_loss():
-    leak = "return self.out(x) + x.roll(-1, 1) * (self.gate.abs() > 0.3) + self.gate"
-    train("run", **write_part(leak), train__learning_rate=0.2).refused("no test loss", "not causal")
+    counter = "self.register_buffer('passes', torch.zeros(()))"
+    leak = "self.passes += 1; return self.out(x) + x.roll(-1, 1) * (self.passes > 15)"
+    train("run", **write_part(leak, counter)).refused("no test loss", "not causal")
     assert not Path("run/report.json").exists()
 
 

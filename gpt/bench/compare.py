@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -112,7 +113,7 @@ def run_bench(
 def _by_name(override: str) -> str:
     """So that the config's own part keeps its options in a sweep over parts."""
     key, _, value = override.partition("=")
-    return f"{key}.name={value}" if key in PART_KEYS.values() else override
+    return f"{key}.name={value}" if key in PART_KEYS.values() and "{" not in value else override
 
 
 def _sweep(sweep: str, base: Recipe, ranks: int) -> list[str]:
@@ -124,7 +125,8 @@ def _sweep(sweep: str, base: Recipe, ranks: int) -> list[str]:
     known["train.microbatch_size"] = even_sizes(share)
     if not listed and key not in known:
         raise UserError(f"--sweep {key} needs its values, as in --sweep train.loss_chunk=0,2048.")
-    return [f"{key}={value}" for value in (listed.split(",") if listed else known[key])]
+    values = re.findall(r"(?:\{.*?\}|\[.*?\]|[^,])+", listed)  # at the commas between them
+    return [f"{key}={value.strip()}" for value in values] or [f"{key}={v}" for v in known[key]]
 
 
 def _peer_configs(config: Config) -> list[Config]:

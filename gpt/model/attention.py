@@ -28,23 +28,22 @@ class KVCache:
         return self.layers[0][0].size(2) if self.layers else 0
 
 
+def unrotated(heads: Tensor) -> Tensor:
+    return heads
+
+
 class Context(NamedTuple):
     """What a block passes on to its attention. The defaults stand for a whole, unpadded batch."""
 
     positions: Tensor | None = None
     """(T,), or (B, T) in a padded batch."""
-    rotation: Callable[[Tensor, Tensor], Tensor] | None = None
+    rotate: Callable[[Tensor], Tensor] = unrotated
+    """Applies the model's positions to (B, H, T, D/H) queries or keys, if they act there."""
     mask: Tensor | None = None
     """True where a query may see a key. None is the plain causal mask."""
     cache: KVCache | None = None
     shared: dict[str, Tensor] | None = None
     """What layers leave for later ones in this pass. `embeddings` is the first block's input."""
-
-    def rotate(self, heads: Tensor) -> Tensor:
-        """Apply the model's positions to (B, H, T, D/H) queries or keys, if they act there."""
-        if self.rotation is None or self.positions is None:
-            return heads
-        return self.rotation(heads, self.positions)
 
 
 NO_CONTEXT = Context()

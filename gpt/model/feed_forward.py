@@ -33,7 +33,8 @@ class FeedForward(nn.Module):
 @register("feed_forward", "squared_relu")
 class SquaredReLU(FeedForward):
     def activation(self, x: Tensor) -> Tensor:
-        return F.relu(x).square()
+        positive = F.relu(x)
+        return positive * positive  # autocast would make `square` fp32, and twice the bytes
 
 
 @register("feed_forward", "swiglu")

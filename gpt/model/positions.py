@@ -1,8 +1,10 @@
 """How a model knows where a token is.
 
 `forward` takes the embeddings and their positions, and returns the residual stream's start. If
-there is a `rotate`, every layer applies it to its queries and keys.
+there is a `rotation`, every layer applies the function that it returns to its queries and keys.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -33,19 +35,22 @@ class RotaryPositions(nn.Module):
         super().__init__()
         if not 0 < fraction <= 1:
             raise UserError(f"model.positions.fraction is {fraction}. Keep it in (0, 1].")
-        self.base, self.fraction = config.rotary_base, fraction
+        self.base, self.width = config.rotary_base, config.head_dim
+        self.turning = 2 * max(1, round(fraction * self.width / 2))
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         return x
 
-    def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        width = heads.size(-1)
-        turning = 2 * max(1, round(self.fraction * width / 2))
-        channels = torch.arange(0, width, 2, device=heads.device)
-        rates = self.base ** -(channels / turning)
-        if turning < width:
-            rates = rates * (channels < turning)
+    def rotation(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
+        channels = torch.arange(0, self.width, 2, device=positions.device)
+        rates = self.base ** -(channels / self.turning)
+        if self.turning < self.width:
+            rates = rates * (channels < self.turning)
         angles = (positions[..., None] * rates).unsqueeze(-3)  # (1, T, D/2), after any B
-        cos, sin = angles.cos(), angles.sin()
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        return (heads * cos + heads.roll(width // 2, -1) * sin).type_as(heads)
+        cos = torch.cat([angles.cos(), angles.cos()], -1)
+        sin = torch.cat([-angles.sin(), angles.sin()], -1)
+
+        def rotate(heads: Tensor) -> Tensor:
+            return (heads * cos + heads.roll(self.width // 2, -1) * sin).type_as(heads)
+
+        return rotate

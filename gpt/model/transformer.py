@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
-from gpt.model.attention import NO_CONTEXT, Context, KVCache
+from gpt.model.attention import NO_CONTEXT, Context, KVCache, unrotated
 from gpt.model.logit_cap import LogitCap
 from gpt.model.precision import narrowed_to_bf16, widened
 from gpt.model.registry import Place, factory_of, kind_of, make, placed, register
@@ -99,8 +99,9 @@ class GPT(nn.Module):
         x = self.dropout(self.embedding_norm(x))
         if self.config.residual_precision == "bf16":
             x = narrowed_to_bf16(x)
-        rotation = getattr(self.position_embedding, "rotate", None)
-        context = Context(positions, rotation, mask, cache, {"embeddings": x})
+        rotation = getattr(self.position_embedding, "rotation", None)
+        rotate = unrotated if rotation is None else rotation(positions)
+        context = Context(positions, rotate, mask, cache, {"embeddings": x})
         for block in self.blocks:
             x = block(x, context)
         return self.final_norm(x)

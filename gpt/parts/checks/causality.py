@@ -15,7 +15,7 @@ REPEATED_TOKENS = (10, 32, 101)
 def check_causal(model: GPT, ids: Tensor) -> None:
     """`ids` are two random sequences."""
     vocabulary = model.config.vocab_size
-    pairs = [(ids, (ids + 1 + fixed_ids(*ids.shape, 7, seed=1)) % vocabulary)]
+    pairs = [(ids, (ids + 1 + fixed_ids(2, ids.size(1), 7, seed=1)) % vocabulary)]
     if not has_only_our_parts(model.config):
         # Tokens that are all alike crowd an expert, as text can and random ones do not.
         short = ids[:, :TRAINING_LENGTH]

@@ -21,13 +21,13 @@ def check_weights_stay(model: GPT, ids: Tensor) -> None:
         for name, tensor in model.state_dict().items():
             if shapes.get(name) != tensor.shape:
                 raise UserError(
-                    f"{owner_of(model, name)} makes or resizes {name} in `forward`, so a checkpoint "
-                    "would not fit a new model. Make it in the constructor."
+                    f"{owner_of(model, name)} makes or resizes {name} in `forward`, so a "
+                    "checkpoint would not fit a new model. Make it in the constructor."
                 )
             if name in weights and not _is_same(tensor, weights[name]):
                 raise UserError(
-                    f"{owner_of(model, name)} changes the parameter {name} in `forward`, which would "
-                    "differ by rank. Compute with a changed copy instead."
+                    f"{owner_of(model, name)} changes the parameter {name} in `forward`, which "
+                    "would differ by rank. Compute with a changed copy instead."
                 )
 
 
@@ -49,8 +49,8 @@ def check_state(model: GPT, ids: Tensor) -> None:
     for name in (name for name in one if name in saved or not is_repeatable):
         if not _is_same(one[name], other[name]):
             raise UserError(
-                f"{owner_of(model, name)} keeps running statistics in {name}, which would differ by "
-                "rank and by microbatch size. Compute them from each token alone, or learn them."
+                f"{owner_of(model, name)} keeps running statistics in {name}, which would differ "
+                "by rank and by microbatch size. Compute them from each token alone, or learn them."
             )
     if not is_repeatable:
         raise UserError(

@@ -1,5 +1,6 @@
 """Each part gets and returns what it should, and none is bypassed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,12 +35,20 @@ def check_wiring(model: GPT, ids: Tensor) -> None:
                 "Return that alone, and pass any loss to gpt.add_loss."
             )
 
-    if rotate := getattr(positions, "rotate", None):
-        vars(positions)["rotate"] = lambda *args: rotations.append(args) or rotate(*args)  # type: ignore[func-returns-value]
+    def watched(*arguments: Any) -> Callable[[Tensor], Tensor]:
+        def rotate(heads: Tensor) -> Tensor:
+            rotations.append(heads)
+            return rotation(*arguments)(heads)
+
+        return rotate
+
+    if has_rotation := hasattr(positions, "rotation"):
+        rotation: Any = positions.rotation
+        vars(positions)["rotation"] = watched
     with keeping_buffers(model), watching_parts(model, check_shape), seeded("wiring"):
         model(ids)
-    vars(positions).pop("rotate", None)
-    if rotate and not rotations:
+    vars(positions).pop("rotation", None)
+    if has_rotation and not rotations:
         raise UserError(
             f"model.positions is {config.positions}, but no layer applies it, so the model would "
             f"have no positions. In model.block {config.block} and model.attention "

@@ -60,14 +60,9 @@ def _helper_class(optimizer: Any, name: str) -> type | None:
     """One that the user has defined beside the optimizer. A file can name no other class."""
     home = type(optimizer).__module__
     found = getattr(sys.modules.get(home), name, None)
-    is_beside = (
-        isinstance(found, type) and found.__module__.partition(".")[0] == home.partition(".")[0]
-    )
-    return (
-        found
-        if is_beside and not issubclass(found, Enum) and not home.startswith("torch")
-        else None
-    )
+    if not isinstance(found, type) or issubclass(found, Enum) or home.startswith("torch"):
+        return None
+    return found if found.__module__.partition(".")[0] == home.partition(".")[0] else None
 
 
 def read_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> State:
@@ -153,8 +148,9 @@ def write_state(optimizer: Any, parameters: Mapping[str, Tensor], state: State) 
                 return helper
             case {"unsaved": name} | {"class": name} if own is None:
                 raise UserError(
-                    f"The optimizer's state had a {name}, which a checkpoint cannot hold, so the run "
-                    "cannot resume. Keep it in tensors, numbers and text, or in lists and dicts of them."
+                    f"The optimizer's state had a {name}, which a checkpoint cannot hold, so the "
+                    "run cannot resume. Keep it in tensors, numbers and text, or in lists and "
+                    "dicts of them."
                 )
             case dict():
                 return own
