@@ -69,6 +69,9 @@ def test_they_raise():
         gpt.load("no/such/folder")
     with pytest.raises(gpt.UserError, match="neither a file"):
         gpt.run_study("nothing", "datasets")
+    gpt.register("norm", "dyt")(torch.nn.Identity)
+    with pytest.raises(gpt.UserError, match="gptlab ships"):
+        gpt.train("tiny", "datasets", overrides={"model.norm_type": "dyt"})
     gpt.register("norm", "broken")(lambda width, eps: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         gpt.train("tiny", "datasets", overrides={"model.norm_type": "broken"})

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.rehearsal
 
 MAIN = "8xa100m40-rmsnorm-4-pytorch-rmsnorm"
 FULL_SIZE = [name for name in shipped() if load_config(name).train.device == "cuda"]
-MOST_LAUNCHES = {MAIN: 650, "8xa100m40-modern": 750}
+MIXTURE, SPEEDRUN = "8xa100m40-mixture", "8xa100m40-speedrun"
+MOST_LAUNCHES = {MAIN: 650, "8xa100m40-modern": 750, MIXTURE: 1400}
+MOST_LAUNCHES |= {SPEEDRUN: 1500, f"{SPEEDRUN}-shortcuts": 1800}  # in two microbatches
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +31,11 @@ def patience(monkeypatch):
     monkeypatch.setattr(processes, "TIMEOUT", 1200)  # eight ranks compile on as few as two cores
 
 
-def rehearse(name, *options):
+def rehearse(name, *options, syncs=0):
     command = Command(sys.executable, ROOT / "benchmarks/rehearse.py", name, "--json", *options)
     counts = strict_json(command.wait().ok().out)
-    clean = {"compiled": True, "graphs": 1, "graph_breaks": 0, "host_syncs": 0}
-    clean |= {"host_copies": 1, "other_gpus_used": 0}  # the one copy is the batch
+    clean = {"compiled": True, "graphs": 1, "graph_breaks": 0, "host_syncs": syncs}
+    clean |= {"host_copies": 1 + syncs, "other_gpus_used": 0}  # the one copy is the batch
     assert {key: counts[key] for key in clean} == clean
     return counts
 
@@ -46,10 +48,21 @@ def assert_estimate_covers(name, counts):
 
 @pytest.mark.parametrize("name", FULL_SIZE)
 def test_every_full_size_config_compiles_cleanly_for_the_a100(name):
-    counts = rehearse(name, "--ranks=8")
-    assert (counts["precision"], counts["microbatch_size"]) == ("bf16", 12)
+    counts = rehearse(name, "--ranks=8", syncs=12 if name == MIXTURE else 0)  # one in each block
+    assert counts["precision"] == "bf16"
+    assert counts["microbatch_size"] == (32 if name.startswith(SPEEDRUN) else 12)
     assert 300 < counts["launches"] <= MOST_LAUNCHES.get(name, 800)
     assert_estimate_covers(name, counts)
+
+
+def test_on_the_modern_configs_twelve_sequences_the_speedrun_moves_fewer_bytes():
+    counts = rehearse(SPEEDRUN, "--ranks=8", "--set=train.batch_size=96")
+    assert counts["launches"] <= 800
+    assert counts["triton_gb"] < 30.7
+
+
+def test_a_mixture_never_waits_for_an_h100():
+    assert rehearse(MIXTURE, "--gpu=H100", "--set=model.n_layers=2")["host_syncs"] == 0
 
 
 @pytest.mark.parametrize(("gpu", "precision"), [("H100", "bf16"), ("T4", "fp16")])

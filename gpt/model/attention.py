@@ -45,6 +45,14 @@ class Context(NamedTuple):
     shared: dict[str, Tensor] | None = None
     """What layers leave for later ones in this pass. `embeddings` is the first block's input."""
 
+    def recall(self, name: str) -> Tensor:
+        if name not in (self.shared or {}):
+            raise UserError(
+                f"A layer needs the first block's {name}, which the context brings. Take a "
+                "`context` in your block and your attention, and pass it on."
+            )
+        return (self.shared or {})[name]
+
 
 NO_CONTEXT = Context()
 
@@ -117,10 +125,9 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, D)
 
     def _with_first_values(self, values: Tensor, context: Context) -> Tensor:
-        if context.shared is None:
-            raise UserError("A value residual needs the context. Pass it on in your block.")
         if self.layer == 0:
-            context.shared["values"] = values
+            if context.shared is not None:
+                context.shared["values"] = values
             return values
-        first, share = context.shared["values"], self.first_share
+        first, share = context.recall("values"), self.first_share
         return ((1 - share) * values + share * first).type_as(values)

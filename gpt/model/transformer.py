@@ -33,9 +33,9 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.drop_rate)
 
     def forward(self, x: Tensor, context: Context = NO_CONTEXT) -> Tensor:
-        if self.shortcut is not None and context.shared is not None:
+        if self.shortcut is not None:
             of_stream, of_embeddings = self.shortcut.chunk(2)
-            x = (of_stream * x + of_embeddings * context.shared["embeddings"]).type_as(x)
+            x = (of_stream * x + of_embeddings * context.recall("embeddings")).type_as(x)
         update = self.attention(self.attention_norm(x), context)
         x = x + self.dropout(self.after_attention(update.type_as(x)))
         update = self.feed_forward(self.feed_forward_norm(x))
@@ -49,6 +49,11 @@ class Scale(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight
+
+
+def _acts_as(module: nn.Module, kind: type[nn.Module]) -> bool:
+    has_hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
+    return type(module).forward is kind.forward and not has_hooks
 
 
 class GPT(nn.Module):
@@ -119,13 +124,8 @@ class GPT(nn.Module):
         head = self.head
         if head is None:
             return features, cast(Tensor, self.token_embedding.weight)
-        is_sequence = type(head).forward is nn.Sequential.forward and not head._forward_hooks
-        *first, last = cast(nn.Sequential, head) if is_sequence else [head]
-        if (
-            type(last).forward is not nn.Linear.forward
-            or last._forward_hooks
-            or last._forward_pre_hooks
-        ):
+        *first, last = cast(nn.Sequential, head) if _acts_as(head, nn.Sequential) else [head]
+        if not _acts_as(last, nn.Linear):
             return None
         for layer in first:
             features = layer(features)

@@ -17,7 +17,7 @@ from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss
 from gpt.model.build import construct
 from gpt.model.size import count_active_parameters, flops_per_token, has_only_our_parts
-from gpt.parts.checks.causality import check_trained
+from gpt.parts.checks.causality import leak_after_training
 from gpt.parts.provenance import checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
@@ -240,7 +240,8 @@ def _check_trained(run: Run) -> None:
     count = min(CHECKED_SEQUENCES, run.data.held_out.count_sequences(length, run.data.test))
     text = run.data.held_out.sequences(np.arange(count), length, run.data.test.start)
     ids = torch.from_numpy(text[:, :-1]).to(model.device)
-    world.agree(lambda: check_trained(model, ids))
+    if leak := next(filter(None, world.gather(leak_after_training(model, ids))), None):
+        raise UserError(f"The run gets no test loss. {leak}")
 
 
 def _report(

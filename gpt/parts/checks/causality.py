@@ -26,7 +26,7 @@ def check_causal(model: GPT, ids: Tensor) -> None:
 
 
 @torch.no_grad()
-def check_trained(model: GPT, text: Tensor) -> None:
+def leak_after_training(model: GPT, text: Tensor) -> str | None:
     """Some leaks show only on real text, or once they have been learnt.
 
     Rounding may tip a router in one pair of sequences, so it takes two.
@@ -34,8 +34,7 @@ def check_trained(model: GPT, text: Tensor) -> None:
     with measuring(model):
         pairs = [pair for pair in text.split(2) if len(pair) == 2]
         leaks = [leak for pair in pairs if (leak := _find_leak(model, pair, pair.flip(0, 1)))]
-    if len(leaks) > 1:
-        raise UserError(f"The run gets no test loss. {leaks[0]}")
+    return leaks[0] if len(leaks) > 1 else None
 
 
 def _find_leak(model: GPT, ids: Tensor, others: Tensor) -> str | None:

@@ -54,7 +54,7 @@ class WithoutDropout(TorchFunctionMode):
 
 
 def probe_logits(model: GPT, ids: Tensor) -> Tensor:
-    with keeping_buffers(model), seeded("causal"), WithoutDropout():
+    with keeping_buffers(model), seeded("causal", device=ids.device), WithoutDropout():
         return model(ids)
 
 

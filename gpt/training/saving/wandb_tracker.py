@@ -32,7 +32,9 @@ class WandbTracker:
         self.jobs.put(lambda: self._send(steps))
 
     def finish(self, report: RunReport) -> None:
-        self.jobs.put(lambda: self.run.summary.update(report.model_dump(exclude={"config"})))
+        self.jobs.put(
+            lambda: self.run.summary.update(report.model_dump(exclude={"config", "code"}))
+        )
 
     def close(self) -> None:
         self.jobs.put(None)
