@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,17 @@ def test_the_functions_give_what_the_commands_do():
     assert_same_run("mapping", "command")
     assert_same_run("config", "command")
     assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_they_do_in_half_precision_too_even_inside_the_callers_autocast(precision, is_nested):
+    train("command", train__precision=precision).ok()
+    with torch.autocast("cpu") if is_nested else nullcontext():
+        result = gpt.train("tiny", "datasets", overrides={"train.precision": precision})
+        assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
+        assert torch.is_autocast_enabled("cpu") == is_nested
+    assert_same_run("runs/tiny", "command")
 
 
 def test_they_raise():

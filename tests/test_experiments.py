@@ -235,6 +235,8 @@ def test_a_mixtures_run_reports_its_experts_and_holds_to_its_microbatch():
     [
         ("model.feed_forward={name: mixture, active: 7}", "active"),
         ("model.norm_type={name: group_norm, groups: 5}", "1, 2, 4, 8, 16"),
+        ("model.attention.scale=0", "positive"),
+        ("model={init: {name: fan_in, zero_head: true}, tie_weights: true}", "zero_head"),
         ("model.n_kv_heads=3", "model.n_heads"),
         ("model.head={name: low_rank, rank: 0}", "model.head.rank"),
         ("train.optimizer={name: muon, coefficients: [1, 2]}", "coefficients"),
@@ -305,11 +307,11 @@ def test_his_runs_and_checkpoints_open_as_they_are(changes):
     model, early, ids = random_model(**changes), random_model(**changes), random_ids(2, 16)
     early.final_norm.bias.data += 1
     save_as_his(early, "his/checkpoints/20260101Z120000-iteration-9", "his")
-    save_as_his(model, "his/checkpoints/20260102Z120000-iteration-10", "his")
+    save_as_his(model, "his/checkpoints/20260101Z120000-iteration-10", "his")
     save_as_his(model, "flat", "flat")
     assert torch.equal(gpt.load("his").model(ids), model(ids))
     Path("his/checkpoints/best").symlink_to("20260101Z120000-iteration-9")
-    Path("his/checkpoints/latest").symlink_to("20260102Z120000-iteration-10")
+    Path("his/checkpoints/latest").symlink_to("20260101Z120000-iteration-10")
     for name in (
         "flat",
         "his",
@@ -319,6 +321,31 @@ def test_his_runs_and_checkpoints_open_as_they_are(changes):
         assert torch.equal(gpt.load(name).model(ids), model(ids))
     assert torch.equal(gpt.load("his/checkpoints/best").model(ids), early(ids))
     gptlab("export", "his", "--out", "out").ok()
+
+
+@pytest.mark.parametrize(
+    "stated", [{"norm_type": "GroupNorm"}, {"groups": 4}, {"activation": "relu"}]
+)
+def test_a_folder_that_says_it_is_another_function_is_refused(stated):
+    save_as_his(random_model(), "flat", "flat")
+    path = Path("flat/model.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | stated))
+    gptlab("sample", "flat").refused(*stated)
+
+
+def test_a_run_of_his_whose_latest_is_gone_does_not_open_an_older_one():
+    save_as_his(random_model(), "his/checkpoints/1-iteration-9", "his")
+    Path("his/checkpoints/latest").symlink_to("2-iteration-10")
+    gptlab("sample", "his").refused("latest")
+
+
+@pytest.mark.parametrize("setting", [".balance=0.1", "={name: mixture, balance: 0.1}"])
+def test_init_from_keeps_the_options_that_are_left_out(setting):
+    train("first", "--stop-after", 0, model__feed_forward="{name: mixture, active: 4}").ok()
+    options = ("--stop-after", 0, "--set", f"model.feed_forward{setting}")
+    train("second", *options, train__init_from="first").ok()
+    wanted = {"name": "mixture", "active": 4, "balance": 0.1}
+    assert report("second")["config"]["model"]["feed_forward"] == wanted
 
 
 @pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod."])

@@ -31,7 +31,13 @@ def latest_checkpoint(run: Path) -> Path | None:
     if not (run / CONFIG_FILE).is_file() or (run / WEIGHTS_FILE).exists():
         return None
     found = {path.parent.name: path.parent for path in run.glob(f"checkpoints/*/{WEIGHTS_FILE}")}
-    return found.get("latest") or found.get(max(found.keys() - {"best"}, default="best"))
+    if (link := run / "checkpoints/latest").is_symlink() and "latest" not in found:
+        raise UserError(f"{link} leads to no {WEIGHTS_FILE}. Name a checkpoint's folder instead.")
+    # With each number padded, iteration 10 comes after iteration 9.
+    names = sorted(
+        found.keys() - {"best"}, key=lambda n: re.sub(r"\d+", lambda m: m[0].zfill(20), n)
+    )
+    return found.get("latest") or found.get(names[-1] if names else "best")
 
 
 def config_of_checkpoint(folder: Path) -> Path | None:
@@ -56,6 +62,7 @@ def read_book(settings: dict[str, Any], weights: Weights) -> tuple[ModelConfig, 
     stated = {key: value for key, value in settings.items() if key in SHAPE_KEYS}
     if "n_heads" not in stated:  # the one size that the weights' shapes would not betray
         raise UserError("The model's JSON file lacks n_heads. Add the number it was trained with.")
+    _refuse_other_functions(settings)
     evident: dict[str, Any] = {
         "norm_type": NORMS.get(kinds, "handrolled_layernorm"),
         "qkv_bias": "trf_blocks.0.att.W_query.bias" in weights,
@@ -72,6 +79,19 @@ def read_book(settings: dict[str, Any], weights: Weights) -> tuple[ModelConfig, 
         }
     config = ModelConfig.model_validate(stated | evident)
     return config, BOOK.read(_with_stacked_experts(weights), config)
+
+
+def _refuse_other_functions(settings: dict[str, Any]) -> None:
+    """Another activation, or groups in a norm, leave no trace in the tensors."""
+    for key, value in settings.items():
+        has_groups = "group" in f"{key} {value}".lower() and value not in (None, False, 1)
+        if has_groups or (
+            key.lower().startswith("activation") and "gelu" not in str(value).lower()
+        ):
+            raise UserError(
+                f"The model's JSON file has {key}: {value}. In this layout gptlab reads only GELU "
+                "and norms without groups, so use the code that trained the model."
+            )
 
 
 def _active(settings: dict[str, Any]) -> int:

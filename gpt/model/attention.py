@@ -82,6 +82,8 @@ class Attention(nn.Module):
     ) -> None:
         """`scale` multiplies the scores. A value residual mixes in the first block's values."""
         super().__init__()
+        if scale is not None and scale <= 0:
+            raise UserError(f"model.attention.scale is {scale}. Make it positive.")
         self.layer = current_layer() or 0
         self.head_dim, self.group = config.head_dim, config.n_heads // config.kv_heads
         self.scale, self.drop_rate, self.has_value_residual = (

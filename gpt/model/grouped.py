@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+ROUND_ROWS = 32
+
 
 class GroupedLinear(nn.Linear):
     """The layers lie one above the other in `weight`, so inits see an ordinary linear layer."""
@@ -32,9 +34,18 @@ def group_ends(counts: Tensor, dtype: torch.dtype, *widths: int) -> Tensor:
     return ends if has_kernel and suits_it else ends.cpu()
 
 
-def _stretches(ends: Tensor) -> Iterator[slice]:
-    stops = ends.tolist()[:-1]
-    return map(slice, [0, *stops], [*stops, None])
+def _stretches(ends: Tensor, rows: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each group's rows, with its number.
+
+    oneDNN prepares a kernel for each size that it meets, and a router makes ever new ones. A group
+    is then cut in two, whose sizes recur.
+    """
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    is_onednn = rows.is_cpu and (rows.itemsize == 2 or products.fp32_precision == "bf16")
+    stops = [*ends.tolist()[:-1], len(rows)]
+    for group, (start, stop) in enumerate(zip([0, *stops], stops)):
+        middle = stop - (stop - start) % ROUND_ROWS if is_onednn else stop
+        yield from ((group, slice(a, b)) for a, b in ((start, middle), (middle, stop)) if a < b)
 
 
 def _products(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -42,8 +53,8 @@ def _products(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     if not ends.is_cpu:
         return torch._grouped_mm(rows, matrices, ends)
     result = rows.new_empty(len(rows), matrices.size(2))
-    for stretch, matrix in zip(_stretches(ends), matrices):
-        torch.mm(rows[stretch], matrix, out=result[stretch])
+    for group, stretch in _stretches(ends, rows):
+        torch.mm(rows[stretch], matrices[group], out=result[stretch])
     return result
 
 
@@ -51,9 +62,9 @@ def _outer_products(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """(N, O) and (N, I) to (G, O, I). A group without rows gets zeros."""
     if not ends.is_cpu:
         return torch._grouped_mm(left.T, right, ends)
-    result = left.new_empty(len(ends), left.size(1), right.size(1))
-    for stretch, matrix in zip(_stretches(ends), result):
-        torch.mm(left[stretch].T, right[stretch], out=matrix)
+    result = left.new_zeros(len(ends), left.size(1), right.size(1))
+    for group, stretch in _stretches(ends, left):
+        result[group].addmm_(left[stretch].T, right[stretch])
     return result
 
 

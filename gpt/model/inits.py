@@ -47,6 +47,8 @@ class FanInInit:
     def __init__(self, config: ModelConfig, variance: float = 1.0, zero_head: bool = False) -> None:
         if variance <= 0:
             raise UserError(f"model.init.variance is {variance}. Make it positive.")
+        if zero_head and config.tie_weights:
+            raise UserError("model.init.zero_head needs a head. Set model.tie_weights to false.")
         self.variance, self.zero_head = variance, zero_head
 
     def __call__(self, tensor: Tensor, role: Role) -> None:

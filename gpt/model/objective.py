@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.model.loss import head_loss, token_losses, usual_chunk
+from gpt.model.precision import autocast
 from gpt.model.scalars import ADDED_LOSSES, finish_collecting, start_collecting
 from gpt.model.transformer import GPT
 
@@ -42,7 +43,7 @@ class Objective(nn.Module):
 def cross_entropies(model: GPT, batch: Tensor, dtype: torch.dtype) -> Tensor:
     """Of each token that `batch` predicts, in fp32."""
     targets = batch[:, 1:].flatten()
-    with torch.autocast(batch.device.type, dtype, enabled=dtype != torch.float32):
+    with autocast(batch.device, dtype):
         features = model.features(batch[:, :-1])
         if (factors := model.last_product(features)) is None:
             return _unfused_losses(model, features, targets)

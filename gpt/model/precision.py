@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Without the cache of cast weights, which inside another autocast would outlive an update."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
 def product_dtype(x: Tensor) -> torch.dtype:
     """What a matrix product with `x` would be computed in."""
     return torch.get_autocast_dtype(x.device.type) if is_mixed(x) else x.dtype

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpt import files
 from gpt.config import Config, ModelConfig
-from gpt.config.choice import NETWORK_KINDS, PART_KEYS, chosen
-from gpt.config.loading import Setting, build_config
+from gpt.config.choice import NETWORK_KINDS, PART_KEYS, Choice, chosen
+from gpt.config.loading import Setting, build_config, names_a_part, part_key
 from gpt.errors import UserError
 from gpt.inference.loading import LoadedModel, checkpoint_code, load_model
 from gpt.model.build import build_model, nudge
@@ -67,7 +67,8 @@ class Resolver:
         config, code = build_config(settings), self.imported(settings)
         if name := config.train.init_from:
             ancestor = ancestor or Ancestor(self.load(name).model.config, self.load(name).code)
-            config, code = _inherit(config, code, ancestor, self.trust_code)
+            config = _inherit_settings(config, settings, ancestor.config)
+            code = _inherit_parts(config, code, ancestor.code, self.trust_code)
 
         def blame(key: str) -> str:
             origins = [s.origin for s in settings if s.key.removesuffix(".name") == key]
@@ -120,19 +121,27 @@ def _refuse_shipped_names(code: Code) -> None:
             )
 
 
-def _inherit(
-    config: Config, code: Code, ancestor: Ancestor, is_trusted: bool
-) -> tuple[Config, Code]:
-    """The model's keys that the user left out, and the parts that the user does not import."""
+def _inherit_settings(config: Config, settings: list[Setting], source: ModelConfig) -> Config:
+    """The model's keys that the user left out, and the options of each part that stays."""
     own = config.model.model_fields_set | NOT_INHERITED
-    config = config.updated(model={key: v for key, v in ancestor.config if key not in own})
+    changes = {key: value for key, value in source if key not in own}
+    named = {part_key(setting.key) for setting in settings if names_a_part(setting)}
+    for kind in NETWORK_KINDS:
+        ours, theirs, key = chosen(config.model, kind), chosen(source, kind), PART_KEYS[kind]
+        if key not in named or str(ours) == theirs:
+            changes[key.removeprefix("model.")] = Choice(theirs, theirs.options | ours.options)
+    return config.updated(model=changes)
+
+
+def _inherit_parts(config: Config, code: Code, source: Code, is_trusted: bool) -> Code:
+    """Those that the user does not import."""
     named = [(kind, str(chosen(config.model, kind))) for kind in NETWORK_KINDS]
     known = {*run_code(code), *((kind, name) for kind in REGISTRY for name in REGISTRY[kind])}
     if missing := [key for key in named if key not in known]:
         if not is_trusted:
-            check_trusted(ancestor.code, "The run")
-        code |= extract(ancestor.code, missing, INHERITED_FILE)
-    return config, code
+            check_trusted(source, "The run")
+        code |= extract(source, missing, INHERITED_FILE)
+    return code
 
 
 def bind_config(config: Config, code: Code, blame: Blame = str) -> Config:

@@ -16,6 +16,7 @@ from torch import Tensor
 from gpt.config import ModelConfig, TrainConfig
 from gpt.errors import UserError
 from gpt.model.loss import usual_chunk
+from gpt.model.precision import autocast
 from gpt.training.devices.global_settings import HUGE_PAGES
 
 DTYPES = {
@@ -77,7 +78,7 @@ class Device:
         return next((flops_per_second / (peak * 1e12) for peak in peaks), None)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.target.type, self.dtype, enabled=self.dtype != torch.float32)
+        return autocast(self.target, self.dtype)
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Copy from the host without making it wait for the work that is queued."""

@@ -42,7 +42,10 @@ def own_settings() -> Iterator[None]:
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
 
+        for kind in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, False)
         torch.set_float32_matmul_precision("highest")
         torch.set_default_dtype(torch.float32)
-        with seeded("call"), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        with seeded("call"), torch.inference_mode(False):
             yield
