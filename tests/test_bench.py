@@ -24,6 +24,7 @@ from gpt.training.devices.world import join_world
 from gpt.training.loop.step import OutOfMemoryError, Trainer
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_prints_json_alone_and_writes_a_trace():
     options = ["--rounds=1", "--seconds=0", "--trace=trace.json", "--json"]
     result = strict_json(torchrun("-m", "gpt", "bench", "tiny", *options).wait().ok().out)
@@ -115,6 +116,7 @@ def test_a_sweep_finds_the_fastest_that_fits(order):
     gptlab("bench", "tiny", "--sweep=model.norm_type=rms").refused("model.norm_type")
 
 
+@pytest.mark.slow
 def test_the_gpu_script_carries_on_past_a_failure_and_keeps_every_result():
     env = {
         "CUDA_VISIBLE_DEVICES": "",

@@ -81,6 +81,7 @@ def test_a_gradient_that_starts_at_zero_is_checked_too(plant, precision):
     train("run", **settings, train__compile=True).refused("blocks.0.attention.qkv.weight")
 
 
+@pytest.mark.slow
 def test_inductors_own_miscompile_is_caught():
     def drop_a_term(graph):  # the norm's backward pass forgets that its scale depends on x
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Scalar):

@@ -54,6 +54,7 @@ def split_into_small_buckets():
     )
 
 
+@pytest.mark.slow
 def test_compiled_ranks_match_an_eager_process():
     settings = {"train__microbatch_size": 2, "model__n_layers": 1, "train__loss_chunk": 0}
     settings |= {"train__optimizer": "muon", "model__positions": "rotary", "model__qk_norm": True}

@@ -75,6 +75,7 @@ def test_the_others_end_when_a_rank_dies_or_hangs(number):
     assert "Traceback" not in survivor.err
 
 
+@pytest.mark.slow
 def test_two_machines_resume_without_a_shared_folder(workspace):
     run_ranks(2, *train_args("unbroken", model__drop_rate=0.1))
     for machine in ("a", "b", "replacement"):

@@ -225,8 +225,11 @@ def test_code_that_came_with_a_model_runs_only_if_it_is_trusted(stranger):
     Path("plain.yaml").write_text(Path("tiny.yaml").read_text().replace("imports: [zoo.py]", ""))
     Path("s.yaml").write_text("base: run/config.yaml\nbaseline: a\narms: {a: {}}\nseeds: [1]")
     Path("ran").unlink()
+    Path("roundabout/checkpoints").mkdir(parents=True)
+    Path("roundabout/config.yaml").write_text("extends: ../tiny.yaml")
     stranger()
     commands = [
+        ["configs", "roundabout/config.yaml"],
         ["sample", "run"],
         ["eval", "out", "datasets/tiny"],
         ["export", "run/checkpoints/latest", "--out", "again"],

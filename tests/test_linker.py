@@ -60,3 +60,12 @@ def test_a_part_without_a_name_of_its_own_is_found_by_its_registration():
     Path("main.py").write_text("\n".join(["import gpt", "BASE = 5", *lines]))
     linked = extract(read_code([Path("main.py")], "test"), [("init", "n2")])
     assert {key: part() for key, part in run_code(linked).items()} == {("init", "n2"): 205}
+
+
+@pytest.mark.parametrize("name", ["random.py", "my-parts.v2.py", "gpt.py"])
+@pytest.mark.parametrize("start", [b"\xef\xbb\xbf", b"# coding: cp1252\r\n# caf\xe9\r\n"])
+def test_a_file_may_have_any_name_and_be_saved_on_windows(name, start):
+    lines = ["import gpt, random", "@gpt.register('init', 'f')", "def f(): return random.TWOPI"]
+    Path(name).write_bytes(start + "\r\n".join(lines).encode())
+    linked = extract(read_code([Path(name)], "test"), [("init", "f")])
+    assert run_code(linked)["init", "f"]() == pytest.approx(6.283185)

@@ -97,6 +97,7 @@ def test_an_arms_name_stays_text(started):
     assert r"| ../../\_\$x^\$\|\<b\> |" in Path("out/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_real_runs_side_by_side_are_interrupted_and_continued():
     write(seeds="[1]", more="set: {train.tokens: 25600}")
     command = ["study", "s", "datasets", "--out", "out", "--parallel=2"]

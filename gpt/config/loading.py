@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from pydantic import ValidationError
 
 from gpt.config.choice import PART_KEYS
+from gpt.config.origin import came_with_a_model
 from gpt.config.schema import Config, ConflictError
 from gpt.config.shipped import find
 from gpt.config.values import Section
@@ -53,6 +54,8 @@ def tree_settings(
     """The last of `chain` is the file that it is from, if any."""
     path = chain[-1] if chain else None
     settings = flatten(tree, origin, path.parent if path else Path())
+    if stored := next(filter(came_with_a_model, chain), None):  # it answers for what it extends
+        settings = [s._replace(origin=str(stored)) if s.key == "imports" else s for s in settings]
     if (parent := next((s for s in settings if s.key == "extends"), None)) is None:
         return settings
     if not isinstance(parent.value, str):

@@ -12,6 +12,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from gpt import files
+from gpt.config.origin import CONFIG_HEADER, has_our_header
 from gpt.console import say
 from gpt.errors import UserError
 from gpt.hub.export import export
@@ -25,7 +26,7 @@ from gpt.parts.trust import check_trusted, remember, unknown_files
 from gpt.records import checkpoint
 from gpt.records.checkpoint import MANIFEST_FILE, Manifest
 from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.run_folder import CONFIG_HEADER, RunFolder, config_text, read_record
+from gpt.records.run_folder import RunFolder, config_text, read_record
 
 STATE = RunFolder(Path("run"))  # where the training state goes in the repo
 STATE_MANIFEST = re.compile(rf"{STATE.checkpoints_folder}/step-\d+/{MANIFEST_FILE}")
@@ -65,7 +66,7 @@ class Remote:
                 }
             ours = {name} | {n for n in sums.keys() & self.names if self.checksum(n) == sums[n]}
             if (config := str(STATE.config_file)) in self.names:
-                is_ours = files.head(self.fetch(config)).startswith(CONFIG_HEADER.encode())
+                is_ours = has_our_header(self.fetch(config))
                 ours |= {config} if is_ours else set()
             found.append((manifest, ours))
         return found

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from gpt import files
 from gpt.errors import UserError, suggest
 
 MAX_FILES, MAX_BYTES = 200, 2**20
+# A file of the user's may have such a name, but never stands in for the module.
+RESERVED = {"gpt", "torch", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,13 @@ class Code:
 def module_name(file: str) -> str:
     parts = Path(file).with_suffix("").parts
     parts = parts[:-1] if parts[-1] == "__init__" and len(parts) > 1 else parts
-    return ".".join(part.replace(".", "_") for part in parts)
+    name = ".".join(part.replace(".", "_") for part in parts)
+    return f"{name}_" if name in RESERVED else name
 
 
 def is_users(module: str, modules: Iterable[str]) -> bool:
-    """A file of the user's never stands in for gptlab, torch or the standard library."""
     package = module.partition(".")[0]
-    return package in modules and package not in {"gpt", "torch", *sys.stdlib_module_names}
+    return package in modules and package not in RESERVED
 
 
 def imported_module(node: ast.ImportFrom, importer: str) -> str:
@@ -103,10 +106,12 @@ def read_code(paths: Iterable[Path], origin: object) -> Code:
 
 def _imported_files(source: bytes, name: str, folder: Path) -> Iterator[str]:
     try:
-        tree = ast.parse(source, folder / name)
+        tree = ast.parse(decode_source(source), folder / name)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         where = "".join(traceback.format_exception_only(error)).rstrip()
-        raise UserError(f"{folder / name} is not valid Python. Mend it.\n{where}") from error
+        raise UserError(
+            f"{folder / name} is not valid Python in UTF-8. Mend it.\n{where}"
+        ) from error
     modules = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

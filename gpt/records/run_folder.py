@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from gpt import files
 from gpt.config import Config
 from gpt.config.loading import read_stored
+from gpt.config.origin import CONFIG_HEADER, has_our_header
 from gpt.console import say
 from gpt.errors import UserError, check_format
 from gpt.records import markdown
@@ -19,8 +20,6 @@ from gpt.records import report as reports
 from gpt.records.metrics import StepMetrics, are_metrics, read_metrics, to_lines
 from gpt.records.pictures import RUN_PICTURES, foreign_pictures
 from gpt.records.report import LAST_LINE, RunReport
-
-CONFIG_HEADER = "# Every setting of this run, resolved by gptlab.\n"
 
 MANIFEST_FILE, WEIGHTS_FILE = "checkpoint.json", "model.safetensors"
 LINKS = ("latest", "best")
@@ -120,9 +119,8 @@ class RunFolder:
         page = markdown.read_if_ours(self.page_file, LAST_LINE)
         # A run's config is also what users copy to start another, so it proves nothing alone.
         has_records = self.metrics_file.exists() or self.report_file.exists() or self.checkpoints()
-        has_header = files.head(self.config_file).startswith(CONFIG_HEADER.strip().encode())
         is_ours: dict[Path, object] = {
-            self.config_file: has_header and has_records,
+            self.config_file: has_our_header(self.config_file) and has_records,
             self.metrics_file: are_metrics(self.metrics_file),
             self.report_file: "planned_steps" in files.peek_json(self.report_file),
             self.page_file: page,

@@ -108,15 +108,11 @@ def _loose_options(shared: list[Setting]) -> list[Setting]:
 
 def _is_one_value(setting: Setting, options: dict[str, Option]) -> bool:
     """As [0.9, 0.99] is for an optimizer's betas. A list of such lists is tuned."""
-    option = options.get(setting.key)
-    if (
-        option
-        and isinstance(setting.value, list)
-        and not any(isinstance(v, list) for v in setting.value)
-    ):
-        with suppress(ValueError):
-            is_typed = option.annotation is not option.empty or isinstance(
-                option.default, list | tuple
-            )
-            return is_typed and isinstance(read_option(option, setting.value), list | tuple | set)
+    option, values = options.get(setting.key), setting.value
+    if not option or not isinstance(values, list) or any(isinstance(v, list) for v in values):
+        return False
+    if option.annotation is option.empty and not isinstance(option.default, list | tuple):
+        return False  # it would take anything
+    with suppress(ValueError):
+        return isinstance(read_option(option, values), list | tuple | set)
     return False

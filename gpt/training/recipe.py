@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt import files
 from gpt.config import Config, ModelConfig
 from gpt.config.choice import NETWORK_KINDS, PART_KEYS, Choice, chosen
 from gpt.config.loading import Setting, build_config, names_a_part, part_key
+from gpt.config.origin import came_with_a_model
 from gpt.errors import UserError
 from gpt.inference.loading import LoadedModel, checkpoint_code, load_model
 from gpt.model.build import build_model, nudge
@@ -23,7 +23,7 @@ from gpt.parts.notebook import write_down
 from gpt.parts.trust import check_trusted
 from gpt.records.checkpoint import manifests
 from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.run_folder import CONFIG_HEADER, RunFolder
+from gpt.records.run_folder import RunFolder
 from gpt.training.behaviour import measure_behaviour
 from gpt.training.vetting import own_choices
 
@@ -85,7 +85,7 @@ class Resolver:
             code = Code()
             for _, path, origin in imports:
                 code |= (own := read_code([Path(path)], origin))
-                if not self.trust_code and _came_with_a_model(Path(origin)):
+                if not self.trust_code and came_with_a_model(Path(origin)):
                     check_trusted(own, origin)
             _refuse_shipped_names(code)
             self._codes[paths] = code
@@ -102,14 +102,6 @@ def own_ancestor(folder: RunFolder) -> Ancestor | None:
     for path, manifest in manifests(folder):
         return Ancestor(manifest.config.model, checkpoint_code(path, manifest))
     return None
-
-
-def _came_with_a_model(config: Path) -> bool:
-    """Whether it is a run folder's config, or an export's recipe."""
-    records = ("checkpoints", "metrics.jsonl", "report.json", "model.safetensors")
-    has_header = files.head(config).startswith(CONFIG_HEADER.strip().encode())
-    is_beside_records = any((config.parent / name).exists() for name in records)
-    return config.name in ("config.yaml", "recipe.yaml") and (has_header or is_beside_records)
 
 
 def _refuse_shipped_names(code: Code) -> None:
