@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.processes import ROOT, gptlab, torchrun
+from support.runs import resolved
 
 from gpt.config import load_config
 from gpt.config.reference import reference_page
@@ -18,7 +19,7 @@ def dry_run(content, *options):
 
 @pytest.mark.parametrize("name", shipped())
 def test_every_shipped_config_loads_and_is_listed(name):
-    assert Plan.of(load_config(name)).steps > 0
+    assert Plan.of(resolved(name)).steps > 0
     assert load_config(f"{name}.yaml") == load_config(name)
     assert any(len(line.split()) > 1 for line in gptlab("configs").out.splitlines() if name in line)
 

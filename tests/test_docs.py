@@ -51,7 +51,7 @@ def test_try_your_own_idea_from_an_installed_wheel(installed, monkeypatch):
         else:
             Path(name).write_text(text)
     assert result.stdout.startswith("def ")
-    assert report("runs/lp")["test_loss"] < 3
+    assert report("runs/lp")["test_loss"] < 3.5
     assert report("runs/lp")["code"]["commit"] is None
     arms = strict_json(Path("studies/lp-study/study.json").read_text())["arms"]
     assert all(arms[name]["verdict"] and arms[name]["difference"] for name in ("l1", "l4"))

@@ -4,11 +4,9 @@ from pathlib import Path
 
 import pytest
 from support.processes import ROOT, gptlab, torchrun
-from support.runs import report, strict_json, train, train_args
+from support.runs import report, resolved, strict_json, train, train_args
 
-from gpt.config.loading import read_settings
 from gpt.study.design import load_study
-from gpt.training.recipe import Resolver
 
 pytestmark = pytest.mark.usefixtures("zoo")
 
@@ -35,7 +33,7 @@ def test_options_go_to_the_part_that_they_were_meant_for(overrides, wanted):
     Path("deep").mkdir()
     Path("deep/base.yaml").write_text(f"extends: ../tiny\n{NARROW}: narrow")
     Path("deep/mine.yaml").write_text(f"extends: base\n{NARROW}.hidden: 128")
-    config = Resolver().resolve(read_settings("deep/mine", overrides)).config
+    config = resolved("deep/mine", *overrides)
     assert config.model_dump()["model"]["feed_forward"] == wanted
 
 

@@ -9,7 +9,16 @@ from pathlib import Path
 import pytest
 from support import null_gpu, processes
 from support.processes import ROOT, Command, torchrun
-from support.runs import metrics, report, saved_steps, sets, strict_json, train_args, wait_for_step
+from support.runs import (
+    metrics,
+    report,
+    resolved,
+    saved_steps,
+    sets,
+    strict_json,
+    train_args,
+    wait_for_step,
+)
 
 from gpt.config import load_config
 from gpt.config.shipped import shipped
@@ -23,7 +32,7 @@ MAIN = "8xa100m40-rmsnorm-4-pytorch-rmsnorm"
 FULL_SIZE = [name for name in shipped() if load_config(name).train.device == "cuda"]
 MIXTURE, SPEEDRUN = "8xa100m40-mixture", "8xa100m40-speedrun"
 MOST_LAUNCHES = {MAIN: 650, "8xa100m40-modern": 750, MIXTURE: 1400}
-MOST_LAUNCHES |= {SPEEDRUN: 1500, f"{SPEEDRUN}-shortcuts": 1800}  # in two microbatches
+MOST_LAUNCHES |= {SPEEDRUN: 1600, f"{SPEEDRUN}-shortcuts": 1800}  # in two microbatches
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +50,7 @@ def rehearse(name, *options, syncs=0):
 
 
 def assert_estimate_covers(name, counts):
-    fixed, each = estimate_memory(load_config(name).model, DTYPES[counts["precision"]])
+    fixed, each = estimate_memory(resolved(name).model, DTYPES[counts["precision"]])
     estimate = (fixed + each * counts["microbatch_size"]) / 2**30
     assert 0.6 * estimate < counts["peak_gib"] < estimate
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.numpy import load_file
 from support.processes import gptlab
 from support.reference import random_ids, random_model
-from support.runs import metrics, sets
+from support.runs import metrics, resolved, sets
 from torch.nn import functional as F
 
 import gpt
@@ -114,7 +114,7 @@ def test_twenty_steps_match_a_plain_loop(name):
 
 
 def test_it_has_the_published_size_budget_and_initial_weights():
-    config = Resolver().resolve(read_settings(NAME)).config
+    config = resolved(NAME)
     plan = Plan.of(config)
     assert (plan.parameters, plan.steps, plan.tokens_per_step) == (162_282_577, 3250, 512 * 1024)
     assert (config.model.head_dim, config.data.shuffle) == (128, False)

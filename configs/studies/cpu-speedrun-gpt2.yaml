@@ -1,12 +1,12 @@
 # The study cpu-speedrun, on GPT-2 tokens of the same text.
 base: quickstart-speedrun
 set:
-  train.tokens: 153_600
-  train.checkpoint_interval: 150
+  train.tokens: 102_400
+  train.checkpoint_interval: 100
   data.dataset: builtin-gpt2
   data.tokenizer: gpt2
   data.validation.tokens: 1024
-  data.test: {start: 10_000, tokens: 32_768}
+  data.test: {start: 10_000, tokens: 16_384}
 seeds: [1, 2, 3]
 baseline: speedrun
 arms:

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from gpt.config.loading import read_settings
+from gpt.training.recipe import Resolver
 from support.processes import gptlab, wait_until
+
+
+def resolved(name, *overrides):
+    """A config with its parts bound, and so with their options read."""
+    return Resolver().resolve(read_settings(name, overrides)).config
 
 
 def sets(settings):
