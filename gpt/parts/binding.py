@@ -32,7 +32,8 @@ def bind(section: Settings, kinds: Iterable[str], imported: Parts, blame: Blame)
 
 def _bind(kind: str, choice: Choice, imported: Parts, blame: Blame) -> Choice:
     key, name, factories = PART_KEYS[kind], str(choice), available(kind, imported)
-    if name in REGISTRY[kind] and USERS_PARTS[LIVE].pop((kind, name), None):
+    if name in REGISTRY[kind] and (kind, name) in USERS_PARTS[LIVE]:
+        del USERS_PARTS[LIVE][kind, name]  # a notebook could not take it back
         raise UserError(f"{name} is the name of a {kind} that gptlab ships. Give yours another.")
     if name not in factories:
         raise UserError(
