@@ -171,8 +171,9 @@ def test_a_mixture_on_a_gpu_has_the_cpus_gradients():
 @pytest.mark.parametrize("experts", [2, 16])
 def test_work_grows_with_the_active_experts_alone(experts):
     def flops(feed_forward):
-        part = random_model(feed_forward=feed_forward).blocks[0].feed_forward
-        with FlopCounterMode(display=False) as counter:
+        part = random_model(feed_forward=feed_forward, bias=False).blocks[0].feed_forward
+        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             part(torch.randn(4, 16, 32, requires_grad=True)).sum().backward()
         return counter.get_total_flops()
 
