@@ -60,7 +60,7 @@ def test_other_ranks_and_microbatches_continue_on_the_same_tokens():
 def test_tied_weights_saved_under_ddp_load_into_a_plain_model_still_tied():
     run_ranks(2, *train_args("run", model__tie_weights=True, model__init="gpt2"))
     model = load_model("run/checkpoints/latest").model
-    assert model.head_weight is model.token_embedding.weight
+    assert model.head is None  # so the embeddings are the only copy
     assert load_file("run/checkpoints/latest/model.safetensors").keys() == model.state_dict().keys()
 
 
