@@ -41,6 +41,12 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def hours(seconds: float) -> str:
+    """For an estimate, which has two good digits at best."""
+    count = seconds / 3600
+    return f"{count:,.0f}" if count >= 10 else f"{count:.2g}" if count >= 1e-3 else "0.001"
+
+
 def size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 

@@ -2,6 +2,7 @@
 base: 8xa100m40-speedrun
 set: {train.keep_checkpoints: 1, train.keep_best: false}
 seeds: [1, 2, 3]
+noise: 0.0013  # as its authors report
 baseline: pytorch-rmsnorm
 control: true
 arms:

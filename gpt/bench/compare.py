@@ -23,6 +23,7 @@ from gpt.model.size import flops_per_token
 from gpt.parts.binding import available
 from gpt.parts.importer import run_code
 from gpt.training.devices.microbatch import even_sizes, rank_share
+from gpt.training.rates import remember_rate
 from gpt.training.recipe import Recipe, Resolver
 from gpt.training.vetting import check_parts
 
@@ -99,6 +100,9 @@ def run_bench(
             rates[precision] = max(rate, rates.get(precision, 0))
 
     rows = [_row(case, ranks, rates) for case in [*ours, *peers.values()]]
+    for case, row in zip(ours, rows):
+        if row.tokens_per_second:
+            remember_rate(case.config, case.starts[0].device.name, ranks, [row.tokens_per_second])
     fastest = max(rows[: len(ours)], key=lambda row: row.tokens_per_second or 0)
     return Bench(
         device=timed[0].starts[0].device.name,

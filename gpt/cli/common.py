@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from gpt.console import printable
+from gpt.errors import UserError
 from gpt.files import check_name
 
 DIVERGED_STATUS = 3
@@ -60,6 +61,22 @@ class Whole(click.IntRange):
             return super().convert(whole_number(value), param, ctx)
         except ValueError as error:
             self.fail(f"{value!r} {error}.", param, ctx)
+
+
+dry_run_option = click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Make the checks, and print the size and the time. Needs no data and no GPU.",
+)
+
+price_option = click.option(
+    "--price", metavar="USD", type=Number(0, 1e6), help="With --dry-run: of one GPU for an hour."
+)
+
+
+def check_price(price: float | None, dry_run: bool) -> None:
+    if price is not None and not dry_run:
+        raise UserError("--price is for an estimate, and sets no limit. Add --dry-run, or drop it.")
 
 
 def echo(text: str = "") -> None:

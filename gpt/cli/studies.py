@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpt import console
-from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, set_option, trust_option
+from gpt.cli.common import (
+    FOLDER,
+    Whole,
+    check_price,
+    dry_run_option,
+    echo,
+    echo_fields,
+    echo_table,
+    price_option,
+    set_option,
+    trust_option,
+)
 from gpt.training.loop.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
-    from gpt.study.design import Study
+    from gpt.study.tables import Section
 
 UNFINISHED_STATUS = 1
 
@@ -27,7 +37,8 @@ UNFINISHED_STATUS = 1
 @click.option(
     "--parallel", type=Whole(1, 1024), default=1, help="Runs at once, on separate GPUs or cores."
 )
-@click.option("--dry-run", is_flag=True, help="Print the study's size. Needs no data and no GPU.")
+@dry_run_option
+@price_option
 @trust_option
 @outliving_the_terminal()
 def study(
@@ -38,6 +49,7 @@ def study(
     ranks: int,
     parallel: int,
     dry_run: bool,
+    price: float | None,
     trust_code: bool,
 ) -> None:
     """Train arms times seeds, and tell effects from noise.
@@ -47,52 +59,43 @@ def study(
     """
     from gpt.config.shipped import STUDIES, name_of
 
+    check_price(price, dry_run)
     out = out or Path("studies", name_of(name, STUDIES))
 
     from gpt.config.loading import override_settings
+    from gpt.study import run
     from gpt.study.design import load_study
-    from gpt.study.run import run_study
-    from gpt.study.write_up import notes, verdict_table
+    from gpt.study.tables import verdict_sections
 
     design = load_study(name, out, override_settings(overrides), trust_code=trust_code)
     if dry_run:
-        _print_plan(design, ranks)
+        echo_fields(run.dry_run(design, datasets, ranks, parallel, price))
         return
-    result = run_study(design, datasets, ranks, parallel)
+    result = run.run_study(design, datasets, ranks, parallel)
     echo()
-    echo_table(verdict_table(result))
-    echo("\n".join(["", *notes(result), f"Report: {out / 'report.md'}"]))
+    _echo_sections(verdict_sections(result))
+    echo(f"Report: {out / 'report.md'}")
     if not result.is_finished:
         echo("Some runs did not finish. To continue, run the same command again.")
         sys.exit(UNFINISHED_STATUS)
 
 
-def _print_plan(study: "Study", ranks: int) -> None:
-    from gpt.training.devices.microbatch import rank_share
-    from gpt.training.plan import Plan
-
-    plans = [Plan.of(trial.config) for trial in study.planned()]
-    for plan in plans:
-        rank_share(plan.train, ranks)
-    echo_fields(
-        {
-            "Arms": ", ".join(study.arms),
-            "Runs": f"{len(plans):,}",
-            "Tokens": f"{sum(plan.tokens for plan in plans):,}",
-            "Disk": "at most " + console.size(sum(plan.disk_needed() for plan in plans)),
-        }
-    )
-
-
 @click.command()
-@click.argument("runs", metavar="RUN_DIR...", nargs=-1, required=True, type=FOLDER)
+@click.argument("runs", metavar="FOLDER...", nargs=-1, required=True, type=FOLDER)
 @click.option(
     "--out", type=FOLDER, default="comparison", show_default=True, help="For the report and charts."
 )
 def report(runs: tuple[Path, ...], out: Path) -> None:
-    """Put runs side by side, in a table and in charts."""
-    from gpt.records.comparison import compare_runs
+    """Put runs, and the arms of studies, side by side in a table and in charts."""
+    from gpt.study.side_by_side import compare
 
-    table, remark = compare_runs(list(runs), out)
-    echo_table(table)
-    echo(f"\n{remark}\nReport: {out / 'report.md'}")
+    _echo_sections(compare(list(runs), out))
+    echo(f"Report: {out / 'report.md'}")
+
+
+def _echo_sections(sections: "list[Section]") -> None:
+    for title, table, remarks in sections:
+        if title:
+            echo(title)
+        echo_table(table)
+        echo("\n".join(["", *remarks, ""] if remarks else [""]))

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpt import console
 from gpt.cli.common import (
     DIVERGED_STATUS,
     FOLDER,
     Whole,
+    check_price,
+    dry_run_option,
     echo,
     echo_fields,
+    price_option,
     set_option,
     trust_option,
 )
@@ -22,7 +24,6 @@ from gpt.files import check_name
 from gpt.training.loop.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
-    from gpt.config import Config
     from gpt.records.report import RunReport
     from gpt.records.run_folder import RunFolder
 
@@ -38,7 +39,8 @@ if TYPE_CHECKING:
     type=Whole(0),
     help="Save at this step and stop, with the schedule unchanged. 0 saves the initial weights.",
 )
-@click.option("--dry-run", is_flag=True, help="Print the run's size. Needs no data and no GPU.")
+@dry_run_option
+@price_option
 @trust_option
 @outliving_the_terminal()
 def train(
@@ -48,6 +50,7 @@ def train(
     run_dir: Path | None,
     stop_after: int | None,
     dry_run: bool,
+    price: float | None,
     trust_code: bool,
 ) -> None:
     """Train a model, or carry on training it, alone or under torchrun.
@@ -58,20 +61,24 @@ def train(
     from gpt.config.loading import build_config, read_settings
     from gpt.config.shipped import name_of
 
+    check_price(price, dry_run)
     settings = read_settings(name, overrides)
     config = build_config(settings)  # before torch, so that a typo is answered at once
 
     from gpt.records.run_folder import RunFolder
     from gpt.training import run
     from gpt.training.devices.world import join_world
-    from gpt.training.recipe import Resolver
-
-    if dry_run:
-        _print_plan(Resolver(trust_code).resolve(settings).config)
-        return
+    from gpt.training.dry_run import describe_run
 
     folder = RunFolder(run_dir or Path("runs", name_of(name)))
     check_name(folder.path)
+    if dry_run:
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        fields = describe_run(settings, datasets, folder, ranks, price, trust_code)
+        if os.environ.get("RANK", "0") == "0":
+            echo_fields(fields)
+        return
+
     with join_world(config.train) as world:
         report = run.train(
             settings, datasets, folder, world, stop_after=stop_after, trust_code=trust_code
@@ -80,38 +87,6 @@ def train(
             _print_ending(report, folder, stop_after)
     if report.status == "diverged":
         sys.exit(DIVERGED_STATUS)
-
-
-def _print_plan(config: "Config") -> None:
-    from gpt.model.size import count_active_parameters
-    from gpt.training.devices.microbatch import even_sizes, rank_share
-    from gpt.training.plan import Plan
-    from gpt.training.vetting import check_parts
-
-    for remark in check_parts(config):
-        console.say(remark)
-    plan, active = Plan.of(config), count_active_parameters(config.model)
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    share, most = rank_share(config.train, ranks), config.train.microbatch_size
-    if most == "auto":
-        batch = f"{ranks} × {share} (ranks × sequences), in microbatches that suit the device"
-    else:
-        size = even_sizes(share, most)[-1]
-        batch = f"{ranks} × {share // size} × {size} (ranks × microbatches × sequences)"
-    if os.environ.get("RANK", "0") == "0":
-        echo_fields(
-            {
-                "Parameters": f"{plan.parameters:,}",
-                **({"Active parameters": f"{active:,}"} if active < plan.parameters else {}),
-                "Steps": f"{plan.steps:,}",
-                "Tokens": f"{plan.tokens:,} ({plan.tokens_per_step:,} per step)",
-                "Warm-up": f"{plan.warmup_steps:,} steps",
-                "Batch": batch,
-                "Disk for the run": console.size(plan.disk_needed()),
-                "Disk for the data": "at least "
-                + console.size(2 * plan.tokens / config.data.max_epochs),
-            }
-        )
 
 
 def _print_ending(report: "RunReport", folder: "RunFolder", stop_after: int | None) -> None:

@@ -182,6 +182,8 @@ class TrainConfig(Section):
     """The peak rate of an untied head's matrices. Left out: `learning_rate`."""
     muon_learning_rate: NotNegative = 0.02
     """Muon's peak rate."""
+    learning_rate_scale: NotNegative = 1.0
+    """Multiplies all four rates, so that a study can tune them with one grid."""
     muon_momentum: ShareBelowOne = 0.95
     """Muon's Nesterov momentum."""
     schedule: Part = Choice("cosine")
@@ -231,6 +233,12 @@ class WandbConfig(Section):
     """Log to this [Weights & Biases](models.md#weights--biases) project. Left out, wandb is off."""
     entity: Annotated[str | None, FREE] = None
     """The project's team. Left out, the account's default."""
+    name: Annotated[str | None, FREE] = None
+    """Left out: the run folder's, or in a study the run's arm and seed."""
+    group: Annotated[str | None, FREE] = None
+    """Left out in a study: the study's name."""
+    job_type: Annotated[str | None, FREE] = None
+    """A second level of grouping. Left out in a study: the arm."""
 
 
 class Config(Section):

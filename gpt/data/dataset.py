@@ -131,24 +131,23 @@ def _check_budget(train: TokenFile, config: Config, needed: int) -> None:
     )
 
 
+def is_there(folder: Path) -> bool:
+    return (folder / TRAIN_FILE).exists() and (folder / VALIDATION_FILE).exists()
+
+
 def fetch(name: str, datasets: Path) -> Path:
     """The dataset's folder. Of the processes on a machine, one fills it while the rest wait."""
-    folder = datasets / name
-
-    def is_there() -> bool:
-        return (folder / TRAIN_FILE).exists() and (folder / VALIDATION_FILE).exists()
-
-    is_hub_id = HUB_ID.fullmatch(name)
-    if not is_there():
+    folder, is_hub_id = datasets / name, HUB_ID.fullmatch(name)
+    if not is_there(folder):
         if name not in BUILTIN_DATASETS and not is_hub_id:
             raise UserError(
                 f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "
                 f"SOURCE --out {folder}`, or set data.dataset to a Hub id such as user/name."
             )
         with files.lock(files.scratch(folder, "fetching")):
-            if is_hub_id and not is_there():
+            if is_hub_id and not is_there(folder):
                 download(name, folder)
-            elif not is_there():
+            elif not is_there(folder):
                 prepare_builtin(BUILTIN_DATASETS[name], folder)
     if is_hub_id:
         remove_partials(folder)

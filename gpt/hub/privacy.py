@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpt.config import DataConfig
+from gpt.config.schema import WandbConfig
 from gpt.hub_client import HUB_ID
 from gpt.inference.foreign import CONFIG_FILES
 from gpt.records.report import LOCAL_DATASET, LOCAL_MODEL, Experiment
@@ -20,7 +21,7 @@ def without_private(record: Record) -> Record:
     config = record.config.updated(
         data={"dataset": dataset},
         train={"init_from": start if not start or _is_public_model(start) else LOCAL_MODEL},
-        wandb={"project": None, "entity": None},
+        wandb=dict(WandbConfig()),
     )
     origin = dataset if dataset == record.hub_dataset else None
     return record.model_copy(update={"config": config, "hub_dataset": origin})

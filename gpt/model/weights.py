@@ -1,10 +1,12 @@
 """model.safetensors: the weights with their config, and nothing that varies between equal runs."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -69,6 +71,14 @@ def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 def save_weights(path: Path, weights: Mapping[str, Tensor], header: Header) -> None:
     save_tensors(path, weights, {METADATA_KEY: json.dumps(header.model_dump())})
+
+
+def checksum(weights: Mapping[str, Tensor]) -> str:
+    """Of their values, whichever kind of file they came from."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(weights.items()):
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def read_metadata(path: Path) -> dict[str, Any] | None:

@@ -19,6 +19,8 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullF
 from numpy.typing import NDArray
 
 from gpt import files
+from gpt.console import printable
+from gpt.records.markdown import sealed
 from gpt.records.metrics import LayerProbe, StepMetrics
 from gpt.records.pictures import METADATA
 
@@ -30,6 +32,7 @@ STYLE: Any = {
     "axes.titlelocation": "left",
     "grid.color": "0.92",
     "legend.frameon": False,
+    "svg.hashsalt": "gptlab",  # for the same bytes every time
     "text.parse_math": False,  # a $ in a run's name is a dollar sign
 }
 # Each one's title and unit.
@@ -47,24 +50,30 @@ def colour(index: int) -> str:
 
 
 @contextmanager
-def figure(path: Path, width: float = 7.5, height: float = 4.2) -> Iterator[Figure]:
+def figure(
+    path: Path, width: float = 7.5, height: float = 4.2, *, with_svg: bool = False
+) -> Iterator[Figure]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Data has no positive|constrained_lay")
         canvas = Figure((width, height), dpi=130, layout="constrained")
         yield canvas
-        picture = io.BytesIO()
-        canvas.savefig(picture, format="png", metadata=METADATA)
+        canvas.savefig(picture := io.BytesIO(), format="png", metadata=METADATA)
+        if with_svg:
+            canvas.savefig(drawing := io.StringIO(), format="svg", metadata={"Date": None})
+            files.write_whole(path.with_suffix(".svg"), sealed(drawing.getvalue()))
     files.write_whole(path, picture.getvalue())
 
 
 @contextmanager
-def chart(path: Path, title: str, x: str, y: str) -> Iterator[Axes]:
-    with figure(path) as canvas:
+def chart(path: Path, title: str, x: str, y: str, *, with_svg: bool = False) -> Iterator[Axes]:
+    with figure(path, with_svg=with_svg) as canvas:
         axes = canvas.add_subplot(title=title, xlabel=x, ylabel=y)
         yield axes
         if labelled := [line for line in axes.lines if line.get_gid()]:
             # Labels travel as ids, because the legend drops any label that starts with "_".
-            labels = [str(line.get_gid()) for line in labelled]
+            labels = [printable(str(line.get_gid())) for line in labelled]
+            for line in labelled:
+                line.set_gid("")
             if len(labels) > 4:
                 canvas.legend(labelled, labels, loc="outside right center")
             else:
@@ -143,7 +152,12 @@ def draw_metric(
     with chart(path, title, "step", unit) as axes:
         steps, values = [m.step for m in history], [getattr(m, key) for m in history]
         marker = "." if len(steps) < 30 else ""
-        axes.plot(steps, values, marker=marker, lw=0.9, gid="training" * (key == "loss"))
+        lines = {"training" if key == "loss" else "": values}
+        if key == "learning_rate" and (named := history[-1].learning_rates):
+            lines = {n: [(m.learning_rates or {}).get(n, np.nan) for m in history] for n in named}
+            widen_if_needed(axes, [np.nanmax(line) for line in lines.values()])
+        for label, line in lines.items():
+            axes.plot(steps, line, marker=marker, lw=0.9, gid=label)
         measured = [(m.step, m.val_loss) for m in history if m.val_loss is not None]
         if key == "loss" and measured:
             axes.plot(*zip(*measured), "o-", ms=4, gid="validation")

@@ -34,6 +34,10 @@ def sealed(content: str) -> str:
     return f"{content}\n<!-- gptlab {hashlib.sha256(content.encode()).hexdigest()[:16]} -->\n"
 
 
+def is_sealed(found: str) -> bool:
+    return found == sealed(found.rpartition("\n<!-- gptlab ")[0])
+
+
 def read_if_ours(path: Path, last_line: str) -> str | None:
     """A page's text, if it ends in `last_line` and fits its seal. Format 1 has no seal."""
     found = files.head(path, 2**24).decode(errors="replace").replace("\r\n", "\n")

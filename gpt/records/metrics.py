@@ -35,6 +35,8 @@ class StepMetrics(BaseModel):
     seconds: float
     """Training time so far, with validation and checkpoints but without start-up."""
     val_loss: Annotated[float | None, BeforeValidator(_null_is_nan)] = None
+    learning_rates: dict[str, float] | None = None
+    """By what they move, where `learning_rate` is not the only one."""
     added_losses: dict[str, Measured] | None = None
     """What parts added to what is minimised. `loss` is without it."""
     part_metrics: dict[str, Measured | list[Measured]] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpt import files
+from gpt.records.markdown import is_sealed
 
 METADATA = {"Software": "gptlab"}
 FORMAT_1_RESOLUTION = b"pHYs" + (5118).to_bytes(4)  # 130 dpi, in dots per metre
@@ -15,6 +16,8 @@ def foreign_pictures(folder: Path, names: Iterable[str], page: str) -> list[Path
     """Ours say so. Those of format 1 have our resolution, and our `page` beside them shows them."""
 
     def is_ours(name: str) -> bool:
+        if name.endswith(".svg"):  # which people edit, and which keeps its metadata then
+            return is_sealed(files.head(folder / name, 2**26).decode(errors="replace"))
         start = files.head(folder / name, 200)
         is_shown = f"]({name})" in page and FORMAT_1_RESOLUTION in start
         return is_shown or b"Software\0gptlab" in start

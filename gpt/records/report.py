@@ -1,6 +1,7 @@
 """report.json and report.md: how a run went."""
 
 import math
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
@@ -19,6 +20,21 @@ LAST_LINE = "The settings are in [config.yaml](config.yaml)."
 Status = Literal["completed", "stopped", "diverged"]
 
 
+class StartingWeights(BaseModel):
+    """What `train.init_from` named when the run began."""
+
+    sha256: str
+    step: int | None = None
+    """Of the run that they are from, if that is one of ours."""
+
+    def checkpoint_in(self, name: str) -> str:
+        """Their name for good, where `name` is a run that may train on."""
+        folder = f"checkpoints/step-{self.step or 0:08}"
+        return (
+            name if self.step is None or "checkpoints" in Path(name).parts else f"{name}/{folder}"
+        )
+
+
 class Experiment(BaseModel):
     """Everything that a run's result is a function of."""
 
@@ -33,6 +49,8 @@ class Experiment(BaseModel):
     """Format 1 has none."""
     fixed_microbatch: int | None = None
     """The sequences in a microbatch, if a part's added loss makes the result depend on that."""
+    start: StartingWeights | None = None
+    """Format 1 has none."""
 
     def has_tokens(self, name: str, fingerprint: str | None, checksum: str | None) -> bool:
         """Whether its `train` or its `validation` file is that one, as far as can be told."""
@@ -55,12 +73,20 @@ class Experiment(BaseModel):
                 if key not in was | now or (key in was and key in now and was[key] != now[key])
             }
             code = self.code.change_from(earlier.code)
+        if self.start and earlier.start:  # they count by their values, whatever their name
+            settings.pop("train.init_from", None)
         changes = [
             f"{key} was {before} and is now {after}"
             for key, (before, after) in settings.items()
             if not (before == LOCAL_MODEL and after)
         ]
         changes = changes or ([code] if code else [])
+        if self.start and earlier.start and self.start.sha256 != earlier.start.sha256:
+            changes.append(
+                f"train.init_from ({self.config.train.init_from}) has other weights than the run "
+                "began from, which were those of "
+                + earlier.start.checkpoint_in(earlier.config.train.init_from or "")
+            )
         sizes = earlier.fixed_microbatch, self.fixed_microbatch
         if all(sizes) and sizes[0] != sizes[1]:
             changes.append(

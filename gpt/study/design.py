@@ -1,186 +1,144 @@
-"""From a study file to the config of every run."""
+"""From a study's file to the cells of every arm at every rung."""
 
-import hashlib
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
-
-from gpt.config import Config
-from gpt.config.loading import (
-    Setting,
-    complaint,
-    file_settings,
-    flatten,
-)
+from gpt.config.loading import Setting, file_settings, flatten, names_a_part, part_key
 from gpt.config.shipped import STUDIES, find
-from gpt.config.values import Count, Positive, Section, Whole
-from gpt.config.yaml_file import read_yaml
-from gpt.errors import UserError, suggest
-from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.run_folder import RunFolder
+from gpt.errors import UserError
+from gpt.study.definitions import shown
+from gpt.study.file import CONTROL, StudyFile, read_study_file
 from gpt.study.grid import MAX_RUNS, Grid
+from gpt.study.sequential import Looks
+from gpt.study.trials import Cell, Trial
 from gpt.training.plan import Plan
-from gpt.training.recipe import Recipe, Resolver
+from gpt.training.recipe import Resolver
 
-CONTROL = "rounding-control"
-
-
-class StudyFile(Section):
-    base: str
-    imports: list[str] | str | None = None
-    set: dict[str, Any] | None = None
-    seeds: Annotated[list[Whole], Field(min_length=1)]
-    baseline: str
-    arms: Annotated[dict[str, dict[str, Any] | None], Field(min_length=1)]
-    grid: dict[str, Any] | None = None
-    grid_seeds: Count | None = None
-    control: bool = False
-    margin: Positive = 0.01
-
-
-@dataclass(frozen=True)
-class Cell:
-    """An arm at one point of its grid."""
-
-    arm: str
-    tuned: dict[str, Any]
-    recipe: Recipe
-    has_own_seed: bool
-
-    @property
-    def config(self) -> Config:
-        return self.recipe.config
-
-    @property
-    def label(self) -> str:
-        return ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in self.tuned.items())
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One run of a study."""
-
-    cell: Cell
-    seed: int
-    out: Path
-
-    @property
-    def name(self) -> str:
-        return ", ".join(filter(None, [self.cell.arm, self.cell.label, f"seed {self.seed}"]))
-
-    @property
-    def config(self) -> Config:
-        config = self.cell.config
-        return config if self.cell.has_own_seed else config.updated(train={"seed": self.seed})
-
-    @property
-    def folder(self) -> RunFolder:
-        parts = (_folder_name(name) for name in (self.cell.arm, self.cell.label) if name)
-        return RunFolder(self.out.joinpath("runs", *parts, f"seed-{self.seed}"))
-
-    @property
-    def config_file(self) -> Path:
-        return self.folder.path.with_suffix(".yaml")
-
-    @property
-    def code_folder(self) -> Path:
-        """Where the study keeps the files that it read at its start, for all its runs to import."""
-        return self.out / CODE_FOLDER / self.cell.recipe.code.digest
-
-    @property
-    def log_file(self) -> Path:
-        return self.folder.path.with_suffix(".log")
+Rung = dict[str, list[Cell]]
+"""By arm, the points that its grid lists."""
 
 
 @dataclass(frozen=True)
 class Study:
     name: str
     file: StudyFile
-    arms: dict[str, list[Cell]]
+    looks: Looks
+    rungs: dict[str, Rung]
+    """From the least compute to the most. Without a ladder there is one, with an empty name."""
+    overrides: dict[str, str]
     out: Path
-    trust_code: bool
+    resolver: Resolver
+    _moved: dict[tuple[Cell, str, str], Cell | None] = field(default_factory=dict)
 
     @property
     def cells(self) -> list[Cell]:
-        return [cell for cells in self.arms.values() for cell in cells]
+        return [cell for rung in self.rungs.values() for cells in rung.values() for cell in cells]
 
-    def trials(self, cell: Cell, *, grid_only: bool = False) -> list[Trial]:
-        seeds = self.file.seeds[: self.file.grid_seeds] if grid_only else self.file.seeds
-        return [Trial(cell, seed, self.out) for seed in seeds]
+    def trials(self, cell: Cell, count: int | None = None) -> list[Trial]:
+        """With the first `count` of the seeds that are tested, or all."""
+        return [Trial(cell, seed, self.out) for seed in self.file.seeds[:count]]
 
-    def planned(self) -> list[Trial]:
-        """As many runs as there will be. Each arm's first cell stands in for its best."""
-        return [
-            trial
-            for cells in self.arms.values()
-            for cell in cells
-            for trial in self.trials(cell, grid_only=cell is not cells[0])
-        ]
+    def tuning_trials(self, cell: Cell) -> list[Trial]:
+        return [Trial(cell, seed, self.out) for seed in self.file.tuning_seeds]
+
+    def moved(self, cell: Cell, key: str, value: str) -> Cell | None:
+        """The cell with another value for a tuned key, if that is a valid one."""
+        if (cell, key, value) not in self._moved:
+            last = max(i for i, setting in enumerate(cell.settings) if setting.key == key)
+            settings = list(cell.settings)
+            settings[last] = settings[last]._replace(value=value)
+            try:
+                recipe, tuned = self.resolver.resolve(settings), cell.tuned | {key: value}
+                new = replace(cell, tuned=tuned, settings=settings, recipe=recipe)
+            except UserError:
+                new = None
+            self._moved[cell, key, value] = new
+        return self._moved[cell, key, value]
 
 
 def load_study(
     name: str, out: Path, overrides: Iterable[Setting] = (), *, trust_code: bool = False
 ) -> Study:
-    path = find(name, among=STUDIES)
-    file = _read(path)
-    arms = {
-        arm: flatten(keys or {}, f"{path}, arm {arm}", path.parent)
-        for arm, keys in file.arms.items()
-    }
+    path, overrides = find(name, among=STUDIES), list(overrides)
+    file, looks = read_study_file(path)
+    arms, ladder = (
+        {n: flatten(keys or {}, f"{path}, {kind} {n}", path.parent) for n, keys in named.items()}
+        for kind, named in (("arm", file.arms), ("rung", file.ladder or {"": None}))
+    )
     if file.control:
         arms[CONTROL] = [*arms[file.baseline], Setting("train.nudge", True, str(path))]
-    bases = {}
-    for arm, own in arms.items():
-        named = next((str(s.value) for s in own if s.key == "extends"), file.base)
-        bases[arm] = file_settings(find(named, named_in=path))
-        arms[arm] = [setting for setting in own if setting.key != "extends"]
     shared = [
         *flatten({"imports": file.imports}, str(path), path.parent),
         *flatten(file.set or {}, str(path), path.parent),
         *flatten(file.grid or {}, f"{path}, grid"),
-        *overrides,
     ]
+    of_arms, of_rungs = ([s for own in named.values() for s in own] for named in (arms, ladder))
+    _refuse_seed([*shared, *of_arms, *of_rungs, *overrides])
+    _refuse_overruled(overrides, [*of_arms, *of_rungs])
+    _refuse_overruled(*([s for s in own if not _is_list(s)] for own in (of_rungs, of_arms)))
 
-    grid = Grid(Resolver(trust_code), MAX_RUNS // (len(arms) * len(file.seeds)))
-    # A budget can depend on the model's size or on an arm's base, so the baseline's goes for all.
-    own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
-    first = grid.points(bases[file.baseline], shared, own)[0][1].config
-    if not any(s.key == "train.tokens" and isinstance(s.value, list) for s in shared):
-        shared.append(Setting("train.tokens", Plan.of(first).budget, str(path)))
-    cells = {
-        arm: [
-            Cell(arm, tuned, recipe, any(setting.key == "train.seed" for setting in own))
-            for tuned, recipe in grid.points(bases[arm], shared, own)
-        ]
-        for arm, own in arms.items()
+    if (tested := len(ladder) * len(arms) * looks.last) > MAX_RUNS:
+        raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
+    most_points = max(1, (MAX_RUNS - tested) // (len(ladder) * len(arms) * file.grid_seeds))
+    grid = Grid(Resolver(trust_code), most_points)
+    rungs = {
+        rung: _rung(rung, [*shared, *own, *overrides], arms, file, path, grid)
+        for rung, own in ladder.items()
     }
-    grid.refuse_unused(shared)
-    return Study(path.stem, file, cells, out, trust_code)
+    grid.refuse_unused([*shared, *of_rungs, *overrides])
+    order = sorted(rungs, key=lambda rung: Plan.of(rungs[rung][file.baseline][0].config).flops)
+    given = {s.key: str(shown(s.key, s.value)) for s in overrides if s.key != "imports"}
+    return Study(path.stem, file, looks, {n: rungs[n] for n in order}, given, out, grid.resolver)
 
 
-def _read(path: Path) -> StudyFile:
-    values = {key.strip().lower(): value for key, value in read_yaml(path).items()}
-    for key in sorted(values.keys() - StudyFile.model_fields.keys()):
-        raise UserError(f"{path}: unknown key {key}. {suggest(key, StudyFile.model_fields)}")
-    try:
-        file = StudyFile.model_validate(values)
-    except ValidationError as error:
-        raise UserError(f"{path}: {complaint(error)[1]}") from error
-    if file.baseline not in file.arms:
-        hint = suggest(file.baseline, file.arms)
-        raise UserError(f"{path}: the baseline {file.baseline} is not an arm. {hint}")
-    if len(set(file.seeds)) < len(file.seeds):
-        raise UserError(f"{path}: a seed is listed twice, and would count twice. Remove one.")
-    if file.control and CONTROL in file.arms:
-        raise UserError(f"{path}: `control: true` adds the arm {CONTROL}. Rename yours.")
-    return file
+def _rung(
+    rung: str,
+    shared: list[Setting],
+    arms: dict[str, list[Setting]],
+    file: StudyFile,
+    path: Path,
+    grid: Grid,
+) -> Rung:
+    def cells(arm: str, shared: list[Setting], own: list[Setting]) -> list[Cell]:
+        names = [file.base, *(str(s.value) for s in [*shared, *own] if s.key == "extends")]
+        base = file_settings(find(names[-1], named_in=path))
+        shared, own = ([s for s in some if s.key != "extends"] for some in (shared, own))
+        return [Cell(rung, arm, *point) for point in grid.points(base, shared, own)]
+
+    # A budget can depend on the model's size or on an arm's base, so the baseline's goes for all.
+    budgets = [setting for setting in shared if setting.key == "train.tokens"]
+    if not budgets or not _is_list(budgets[-1]):
+        own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
+        budget = Plan.of(cells(file.baseline, shared, own)[0].config).budget
+        shared = [*shared, Setting("train.tokens", budget, str(path))]
+    return {arm: cells(arm, shared, own) for arm, own in arms.items()}
 
 
-def _folder_name(name: str) -> str:
-    """Safe as one part of a path, and distinct even where letter case is ignored."""
-    plain = re.sub(r"[^a-z0-9_.=+-]+", "-", name.lower()).strip(".-")[:60]
-    return name if plain == name else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+def _is_list(setting: Setting) -> bool:
+    return isinstance(setting.value, list)
+
+
+def _refuse_seed(settings: list[Setting]) -> None:
+    for key, _, origin in settings:
+        if key == "train.seed":
+            raise UserError(
+                f"{origin}: a study's `seeds` set train.seed, and runs with one seed would be no "
+                "replicates. Remove it, and list the seeds that you want there."
+            )
+
+
+def _refuse_overruled(general: list[Setting], particular: list[Setting]) -> None:
+    """Whichever of two such values won, the other's author would not get what they asked for."""
+
+    def clash(one: Setting, other: Setting) -> bool:
+        if names_a_part(one) and names_a_part(other):
+            return part_key(one.key) == part_key(other.key)
+        return one.key == other.key != "imports"
+
+    for one in general:
+        if other := next((other for other in particular if clash(one, other)), None):
+            raise UserError(
+                f"{one.origin} sets {one.key}, and so does {other.origin}. Keep one of the two, "
+                "if need be in a copy of the study."
+            )

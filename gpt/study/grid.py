@@ -4,7 +4,7 @@ import itertools
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpt.config.choice import PART_KEYS
 from gpt.config.loading import Setting, build_config, flatten, names_a_part, part_key
@@ -16,8 +16,11 @@ from gpt.training.recipe import Recipe, Resolver
 
 MAX_RUNS = 2000
 
-Point = tuple[dict[str, Any], Recipe]
-"""The tuned values, and the run that they make."""
+
+class Point(NamedTuple):
+    tuned: dict[str, Any]
+    settings: list[Setting]
+    recipe: Recipe
 
 
 @dataclass
@@ -43,12 +46,15 @@ class Grid:
             named = [s for s in named if s not in loose or s.key in options]
             lists = [s for s in named if not _is_one_value(s, options)]
             for tuned, chosen in self._expand(named, lists):
-                points[str(parts | tuned)] = parts | tuned, self.resolver.resolve([*base, *chosen])
+                whole = [*base, *chosen]
+                points[str(parts | tuned)] = Point(
+                    parts | tuned, whole, self.resolver.resolve(whole)
+                )
                 self._check_count(len(points))
         order = [setting.key for setting in [*shared, *own]]
         return [
-            (dict(sorted(tuned.items(), key=lambda item: order.index(item[0]))), recipe)
-            for tuned, recipe in points.values()
+            point._replace(tuned={key: point.tuned[key] for key in order if key in point.tuned})
+            for point in points.values()
         ]
 
     def refuse_unused(self, shared: list[Setting]) -> None:

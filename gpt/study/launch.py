@@ -5,16 +5,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch
 
 from gpt import files
+from gpt.config import Config
 from gpt.console import say
 from gpt.errors import UserError
 from gpt.records.run_folder import config_text
-from gpt.study.design import Trial
+from gpt.study.ledger import Ledger
+from gpt.study.trials import Trial
 from gpt.training.loop.signals import SIDE_BY_SIDE
 
 # Without HUP in this list, torchrun keeps ignoring it, as the study does.
@@ -24,6 +25,7 @@ TORCHRUN = [
     "--standalone",
     "--signals-to-handle=SIGTERM,SIGINT,SIGQUIT",
 ]
+WANDB_JOB_TYPE_LENGTH = 64
 
 
 def share_out(parallel: int, ranks: int, on_gpus: bool) -> list[dict[str, str]]:
@@ -43,38 +45,25 @@ def share_out(parallel: int, ranks: int, on_gpus: bool) -> list[dict[str, str]]:
     return places
 
 
-def is_finished(trial: Trial) -> bool:
-    report = trial.folder.report()
-    return report is not None and report.settles(trial.config)
-
-
 @dataclass
 class Launcher:
-    datasets: Path
-    ranks: int
+    ledger: Ledger
     places: list[dict[str, str]]
     stop_requested: Callable[[], bool]
-    check: Callable[[Trial], None]
-    """Called with each trial that has ended."""
-    trust_code: bool
-    crashed: set[str] = field(default_factory=set)
 
-    def run(self, trials: list[Trial]) -> None:
-        """Seed by seed, so that a study cut short is still paired, and drift falls on all arms."""
-        waiting = [t for t in trials if not is_finished(t) and t.name not in self.crashed]
-        waiting.sort(key=lambda trial: trial.seed)
+    def run(self, awaited: Callable[[], list[Trial]]) -> None:
+        """`awaited` is asked again whenever a run has ended, as its outcome may call for others."""
         running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}
-        done, total = 0, len(waiting)
+        waiting = awaited()
         try:
             while (waiting or running) and not self.stop_requested():
                 for number, place in enumerate(self.places):
                     if number in running and running[number][1].poll() is not None:
-                        done += 1
-                        trial, process = running.pop(number)
-                        process.communicate()  # which closes its pipe
-                        self.check(trial)
-                        say(f"[{done}/{total}] {self._outcome(trial)}")
-                    if number not in running and waiting:
+                        ended = self._outcome(*running.pop(number))
+                        busy = [trial for trial, _ in running.values()]
+                        waiting = [trial for trial in awaited() if trial not in busy]
+                        say(f"{ended}  [{len(waiting) + len(running)} to go, so far]")
+                    if number not in running and waiting and not self.stop_requested():
                         running[number] = waiting[0], self._start(waiting.pop(0), place)
                 time.sleep(0.05)
         finally:
@@ -82,31 +71,45 @@ class Launcher:
                 process.terminate()  # which saves a checkpoint
             for _, process in running.values():
                 process.communicate()
+        for trial, _ in running.values():
+            self.ledger.enter(trial, was_stopped=True)
 
     def _start(self, trial: Trial, place: dict[str, str]) -> "subprocess.Popen[bytes]":
-        folder = trial.folder.path.absolute()
+        folder, ranks = trial.folder.path.absolute(), self.ledger.ranks
         folder.parent.mkdir(parents=True, exist_ok=True)
-        code = os.path.relpath(trial.code_folder.resolve(), folder.parent.resolve())
-        imports = tuple(f"{code}/{file}" for file in trial.cell.recipe.code.imports)
-        text = config_text(trial.config.model_copy(update={"imports": imports}))
-        files.write_whole(config := trial.config_file.absolute(), text)
-        torchrun = [*TORCHRUN, f"--nproc_per_node={self.ranks}"]
-        train = ["-m", "gpt", "train", str(config), str(self.datasets.absolute())]
-        command = [sys.executable, *torchrun * (self.ranks > 1), *train, f"--run-dir={folder}"]
-        command += ["--trust-code"] * self.trust_code
+        files.write_whole(config := trial.config_file.absolute(), config_text(self._config(trial)))
+        torchrun = [*TORCHRUN, f"--nproc_per_node={ranks}"] if ranks > 1 else []
+        train = ["-m", "gpt", "train", str(config), str(self.ledger.datasets.absolute())]
+        command = [sys.executable, *torchrun, *train, f"--run-dir={folder}"]
+        if self.ledger.study.resolver.trust_code:
+            command.append("--trust-code")
         with trial.log_file.open("wb") as log:
             # The pipe closes if the study is killed, and the run takes that as a request to stop.
             return subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | place
             )
 
-    def _outcome(self, trial: Trial) -> str:
-        report = trial.folder.report()
-        if report and report.test_loss is not None:
-            return f"{trial.name}: test loss {report.test_loss:.4f}"
-        if report and (report.status == "diverged" or self.stop_requested()):
-            return f"{trial.name}: {report.summary()['Status']}"
-        self.crashed.add(trial.name)
+    def _config(self, trial: Trial) -> Config:
+        cell, wandb = trial.cell, trial.cell.config.wandb
+        names = {
+            "name": ", ".join(filter(None, [wandb.name, trial.name])),
+            "group": wandb.group or ", ".join(filter(None, [self.ledger.study.name, cell.rung])),
+            "job_type": wandb.job_type or cell.arm[:WANDB_JOB_TYPE_LENGTH],
+        }
+        config = cell.config.updated(
+            train={"seed": trial.seed}, wandb=names if wandb.project else {}
+        )
+        code = os.path.relpath(trial.code_folder.resolve(), trial.folder.path.parent.resolve())
+        imports = tuple(f"{code}/{file}" for file in cell.recipe.code.imports)
+        return config.model_copy(update={"imports": imports})
+
+    def _outcome(self, trial: Trial, process: "subprocess.Popen[bytes]") -> str:
+        process.communicate()  # which closes its pipe
+        outcome = self.ledger.enter(trial, was_stopped=self.stop_requested())
+        if outcome.test_loss is not None:
+            return f"{trial.name}: test loss {outcome.test_loss:.4f}"
+        if outcome.status != "crashed":
+            return f"{trial.name}: {outcome.status}"
         lines = trial.log_file.read_text("utf-8", "replace").splitlines()
         cause = next((f" {line}" for line in lines if line.startswith("Error:")), "")
         return f"{trial.name}: crashed; see {trial.log_file}.{cause}"

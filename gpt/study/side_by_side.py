@@ -1,116 +1,93 @@
-"""Several runs side by side: a table, and overlaid curves."""
+"""`gptlab report`: runs and the arms of studies in one table, and their curves overlaid."""
 
 import os
+import statistics
 from pathlib import Path
-
-import numpy as np
-from matplotlib.ticker import EngFormatter
-from numpy.typing import NDArray
 
 from gpt import files
 from gpt.console import duration
 from gpt.errors import UserError
 from gpt.records import markdown
-from gpt.records.charts import chart, colour
-from gpt.records.metrics import StepMetrics
-from gpt.records.pictures import foreign_pictures
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
+from gpt.study.curves import CURVE_TITLES, draw_curves
+from gpt.study.results import read_result
+from gpt.study.tables import Section, verdict_sections
+from gpt.study.write_up import SIGNATURE, check_page, pictures_block, section_block
 
-SIGNATURE = "<!-- Written by gptlab, and replaced when the same command runs again. -->"
-CURVE_POINTS = 60
-CURVE_FILES = {"tokens": "loss-by-tokens.png", "seconds": "loss-by-time.png"}
-
-Curves = dict[str, list[list[StepMetrics]]]
-"""For each label, the histories of its runs."""
-
-
-def check_replaceable(out: Path, *more_pictures: str) -> None:
-    """Refuse a folder in which the page or a picture would cover somebody's own."""
-    page = out / "report.md"
-    text = markdown.read_if_ours(page, SIGNATURE)
-    foreign = [page] if os.path.lexists(page) and not text else []
-    foreign += foreign_pictures(out, [*CURVE_FILES.values(), *more_pictures], text or "")
-    files.refuse_foreign(foreign, "choose another --out")
+Rows = dict[str, list[RunReport]]
+"""One run, or the seeds of an arm."""
 
 
-def compare_runs(paths: list[Path], out: Path) -> tuple[list[list[str]], str]:
-    """Write report.md and its pictures. Returns the table and a remark on it."""
-    check_replaceable(out)
-    if "arms" in files.peek_json(out / "study.json"):
+def compare(paths: list[Path], out: Path) -> list[Section]:
+    """Write report.md and its pictures, and return its tables."""
+    check_page(out, list(CURVE_TITLES))
+    if read_result(out):
         raise UserError(f"{out} holds a study's report. Choose another --out.")
     resolved = list(dict.fromkeys(path.resolve() for path in paths))
     common = os.path.commonpath([path.parent for path in resolved])
-    folders = {str(path.relative_to(common)): RunFolder(path) for path in resolved}
-    reports: dict[str, RunReport] = {}
-    for name, folder in folders.items():
-        if (report := folder.report()) is None:
-            raise UserError(f"{folder.path} has no report.json. Name runs that have ended.")
-        reports[name] = report
+    groups: dict[str, list[RunFolder]] = {}
+    verdicts: list[Section] = []
+    for path in resolved:
+        name = str(path.relative_to(common))
+        if not (study := read_result(path)):
+            groups[name] = [RunFolder(path)]
+            continue
+        verdicts += verdict_sections(study, name)
+        for rung_name, rung in study.all_rungs.items():
+            for arm_name, arm in rung.arms.items():
+                label = ", ".join(filter(None, [name, rung_name, arm_name]))
+                groups[label] = [RunFolder(path / r.folder) for r in arm.runs if r.is_finished]
 
-    table, remark = _table(reports)
+    rows = {name: list(map(_report, folders)) for name, folders in groups.items() if folders}
+    sections = [_table(rows), *verdicts]
     out.mkdir(parents=True, exist_ok=True)
-    pictures = draw_curves(out, {name: [folder.metrics()] for name, folder in folders.items()})
-    page = markdown.page(
-        "# Runs side by side",
-        markdown.table(table[0], table[1:]),
-        remark,
-        *(f"![{title}]({file})" for file, title in pictures.items()),
-        SIGNATURE,
+    pictures = draw_curves(
+        out, {n: [f.metrics() for f in folders] for n, folders in groups.items()}
     )
+    blocks = [*map(section_block, sections), pictures_block(pictures)]
+    page = markdown.page("# Runs side by side", *blocks, SIGNATURE)
     files.write_whole(out / "report.md", markdown.sealed(page))
-    return table, remark
+    return sections
 
 
-def _table(reports: dict[str, RunReport]) -> tuple[list[list[str]], str]:
+def _report(folder: RunFolder) -> RunReport:
+    if (report := folder.report()) is None:
+        raise UserError(
+            f"{folder.path} has no report.json or study.json. Name runs or studies that have ended."
+        )
+    return report
+
+
+def _test_loss(reports: list[RunReport]) -> float | None:
+    losses = [report.test_loss for report in reports if report.test_loss is not None]
+    return statistics.fmean(losses) if len(losses) == len(reports) else None
+
+
+def _table(rows: Rows) -> Section:
     tests: list[RunReport] = []  # the first run on each
-    for report in reports.values():
-        if report.test_loss is not None and not any(map(report.has_test_of, tests)):
-            tests.append(report)
-    names = list(reports)
+    for first, *others in rows.values():
+        if _test_loss([first, *others]) is not None and not any(map(first.has_test_of, tests)):
+            tests.append(first)
+    names = list(rows)
     if len(tests) > 1:
         remark = "Not ranked: only runs with the same test number had the same tokens and context."
     else:
-        names.sort(key=lambda name: (reports[name].test_loss is None, reports[name].test_loss))
-        remark = "Lowest test loss first. One run each cannot tell an effect from seed noise."
-    rows = [["Run", "Status", "Tokens", "Time", "Tokens/s", "Test loss", "Hardware"]]
-    for name in names:
-        report, facts = reports[name], reports[name].summary()
-        loss = "" if report.test_loss is None else f"{report.test_loss:.6f}"
-        if loss and len(tests) > 1:
-            loss += f" (test {[*map(report.has_test_of, tests)].index(True) + 1})"
-        speed = [duration(report.train_seconds), facts.get("Tokens/s", "")]
-        status = facts["Status"] + (", worse than guessing" if "Warning" in facts else "")
-        rows.append([name, status, facts["Tokens"], *speed, loss, facts["Hardware"]])
-    return rows, remark
+        names.sort(key=lambda name: (_test_loss(rows[name]) is None, _test_loss(rows[name])))
+        remark = "Lowest test loss first. Only a study's verdict tells an effect from seed noise."
+    header = ["Run", "Status", "Tokens", "Time", "Tokens/s", "Test loss", "Hardware"]
+    return Section("", [header, *([name, *_cells(rows[name], tests)] for name in names)], [remark])
 
 
-def draw_curves(out: Path, curves: Curves) -> dict[str, str]:
-    """Training loss by tokens and by time. A band runs from the lowest seed to the highest."""
-    pictures = {}
-    for key, file in CURVE_FILES.items():
-        pictures[file] = title = f"Training loss by {key}"
-        with chart(out / file, title, key, "nats per token") as axes:
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            levels = []
-            for index, (label, histories) in enumerate(curves.items()):
-                if not (histories := [history for history in histories if history]):
-                    continue
-                x, losses = _smoothed(histories, key).mean(0), _smoothed(histories, "loss")
-                axes.plot(x, losses.mean(0), c=colour(index), lw=1.2, gid=label)
-                axes.fill_between(x, losses.min(0), losses.max(0), fc=colour(index), alpha=0.15)
-                if np.isfinite(losses).all() and losses[:, -1].mean() < losses[:, 0].mean():
-                    levels += [losses.min(), losses.mean(0)[len(x) // 12]]
-            if levels:  # the first steps' fall, or a blow-up, would flatten everything else
-                margin = 0.05 * (max(levels) - min(levels))
-                axes.set_ylim(min(levels) - margin, max(levels) + margin)
-    return pictures
-
-
-def _smoothed(histories: list[list[StepMetrics]], key: str) -> NDArray[np.float64]:
-    """For each run, the means over equal stretches of the steps that all of them took."""
-    steps = min(map(len, histories))
-    values = np.array([[getattr(m, key) for m in history[:steps]] for history in histories], float)
-    return np.stack(
-        [part.mean(1) for part in np.array_split(values, min(steps, CURVE_POINTS), 1)], 1
-    )
+def _cells(reports: list[RunReport], tests: list[RunReport]) -> list[str]:
+    """For an arm, the means over its seeds."""
+    shown = next((report for report in reports if report.status != "completed"), reports[0])
+    facts, loss = shown.summary(), _test_loss(reports)
+    status = facts["Status"] + (", worse than guessing" if "Warning" in facts else "")
+    status += f", {len(reports)} seeds" if len(reports) > 1 else ""
+    test = "" if loss is None else f"{loss:.6f}"
+    if test and len(tests) > 1:
+        test += f" (test {[*map(shown.has_test_of, tests)].index(True) + 1})"
+    seconds, tokens = sum(r.train_seconds for r in reports), sum(r.tokens for r in reports)
+    speed = [duration(seconds / len(reports)), f"{tokens / seconds:,.0f}" if seconds else ""]
+    return [status, facts["Tokens"], *speed, test, facts["Hardware"]]

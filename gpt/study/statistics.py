@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
-ALPHA, POWER = 0.05, 0.8
+from gpt.study.sequential import ALPHA, POWER, Looks
+
 MAX_SEEDS = 1000
 
-Verdict = Literal["better", "worse", "equivalent", "undecided", "diverged"]
+Verdict = Literal["better", "worse", "equivalent", "changed nothing", "undecided", "diverged"]
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,14 @@ class Estimate:
     count: int
 
 
-def estimate(differences: Sequence[float]) -> Estimate:
+def estimate(differences: Sequence[float], looks: Looks | None = None) -> Estimate:
     """The mean of two or more differences, with its 95% t interval and two-sided p-value."""
     mean, deviation = float(np.mean(differences)), float(np.std(differences, ddof=1))
     count = len(differences)
     if deviation == 0:  # as between two arms that compute the very same
         return Estimate(mean, (mean, mean), float(mean == 0), 0, count)
-    error, t = deviation / count**0.5, stats.t(count - 1)
-    reach = float(t.isf(ALPHA / 2) * error)
-    p_value = float(2 * t.sf(abs(mean) / error))
+    error, looks = deviation / count**0.5, looks or Looks(count, count)
+    reach, p_value = looks.critical_t(count) * error, looks.p_value(mean / error, count)
     return Estimate(mean, (mean - reach, mean + reach), p_value, deviation, count)
 
 
@@ -52,9 +52,20 @@ def verdict(found: Estimate, corrected_p: float, margin: float) -> Verdict:
 
 
 def seeds_needed(found: Estimate, margin: float, comparisons: int) -> int | None:
-    """Seeds in all for an 80% chance of a verdict, if the mean and spread seen so far are true."""
-    counts = np.arange(found.count + 1, MAX_SEEDS + 1)
-    errors, t = found.deviation / np.sqrt(counts), stats.t(counts - 1)
-    differs = (t.isf(ALPHA / comparisons / 2) + t.ppf(POWER)) * errors < abs(found.mean)
-    agrees = (t.isf(ALPHA / 2) + t.ppf(POWER)) * errors < margin - abs(found.mean)
-    return next(iter(counts[differs | agrees].tolist()), None)
+    """Seeds for an 80% chance of a verdict of any kind, if the mean and spread so far are true."""
+    counts = range(found.count + 1, MAX_SEEDS + 1)
+    return next((n for n in counts if _chance(found, margin, comparisons, n) >= POWER), None)
+
+
+def _chance(found: Estimate, margin: float, comparisons: int, count: int) -> float:
+    """Averaged over the spreads that `count` seeds may show."""
+    looks, error = Looks(count, count), found.deviation / count**0.5
+    shown = error * np.sqrt(special.chdtri(count - 1, (np.arange(100) + 0.5) / 100) / (count - 1))
+    # A mean is undecided between these two sizes, on either side of zero.
+    high = looks.critical_t(count, ALPHA / comparisons) * shown
+    low = (margin - looks.critical_t(count) * shown).clip(0, high)
+    undecided = sum(
+        special.ndtr((high - mean) / error) - special.ndtr((low - mean) / error)
+        for mean in (found.mean, -found.mean)
+    )
+    return 1 - float(np.mean(undecided))

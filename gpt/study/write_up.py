@@ -1,130 +1,118 @@
-"""A study's results for people: its tables, its pictures and report.md."""
+"""A study's files for people: report.md, its pictures, and runs.csv."""
 
+import hashlib
+import os
 from pathlib import Path
+
+import yaml
 
 from gpt import files
 from gpt.records import markdown
-from gpt.records.charts import colour, figure
-from gpt.records.comparison import SIGNATURE, Curves, draw_curves
+from gpt.records.pictures import foreign_pictures
 from gpt.records.run_folder import RunFolder
-from gpt.study.results import ArmResult, Ratio, StudyResult
-from gpt.study.statistics import MAX_SEEDS
+from gpt.study import tables
+from gpt.study.charts import DIFFERENCES_FILE, LADDER_FILE, draw_differences, draw_ladder
+from gpt.study.curves import CURVE_TITLES, draw_curves
+from gpt.study.design import Study
+from gpt.study.results import RESULT_FILE, RungResult, StudyResult, read_result
+from gpt.study.tables import Section, Table
+from gpt.study.trials import rung_folder
 
-DIFFERENCES_FILE = "differences.png"
-
-Table = list[list[str]]
-
-
-def verdict_table(result: StudyResult) -> Table:
-    rows = [["Arm", "Test loss", "Difference", "95% interval", "p", "Verdict", "Speed", "Time"]]
-    for name, arm in result.arms.items():
-        rows.append(
-            [
-                name,
-                "" if arm.mean is None else f"{arm.mean:.4f}",
-                "" if arm.difference is None else _signed(arm.difference),
-                " to ".join(map(_signed, arm.interval or ())),
-                "" if arm.p_value is None else f"{arm.p_value:.2g}",
-                arm.verdict or "baseline" if name == result.baseline else _verdict(arm),
-                _ratio(arm.speed),
-                _ratio(arm.time),
-            ]
-        )
-    # With equal budgets, time is only the inverse of speed.
-    timed = [(a.speed.value, a.time.value) for a in result.arms.values() if a.speed and a.time]
-    return rows if any(abs(s * t - 1) > 1e-6 for s, t in timed) else [row[:-1] for row in rows]
+SIGNATURE = "<!-- Written by gptlab, and replaced when the same command runs again. -->"
+CSV_FILE = "runs.csv"
 
 
-def notes(result: StudyResult) -> list[str]:
-    lines = [f"{name}: {note}." for name, arm in result.arms.items() for note in arm.notes]
-    for name, arm in result.arms.items():
-        lines += [f"{name}: chose {_settings(p.settings)}." for p in arm.grid if p.chosen]
-    return lines
+def check_page(out: Path, pictures: list[str]) -> None:
+    """Refuse a folder in which the page or a picture would cover somebody's own."""
+    page = out / "report.md"
+    text = markdown.read_if_ours(page, SIGNATURE)
+    foreign = [page] if os.path.lexists(page) and not text else []
+    drawings = [str(Path(name).with_suffix(".svg")) for name in pictures]
+    foreign += foreign_pictures(out, [*pictures, *drawings], text or "")
+    files.refuse_foreign(foreign, "choose another --out")
+
+
+def check_output(study: Study) -> None:
+    names = (DIFFERENCES_FILE, *CURVE_TITLES)
+    pictures = [str(rung_folder(rung) / name) for rung in study.rungs for name in names]
+    check_page(study.out, [*pictures, LADDER_FILE] if study.file.ladder else pictures)
+    earlier, table = read_result(study.out), study.out / CSV_FILE
+    foreign = [] if earlier else [study.out / RESULT_FILE]
+    if not (earlier and table.is_file() and files.checksum(table) == earlier.csv_sha256):
+        foreign.append(table)
+    files.refuse_foreign(filter(os.path.lexists, foreign), "choose another --out")
 
 
 def write_up(result: StudyResult, out: Path) -> None:
-    curves: Curves = {
-        name: [RunFolder(out / r.folder).metrics() for r in arm.runs if r.is_finished]
-        for name, arm in result.arms.items()
-    }
-    pictures = _draw_differences(out, result) | draw_curves(out, curves)
-    header, *rows = verdict_table(result)
-    grid = [
-        [name, _settings(point.settings), _loss(point.val_loss, {r.status for r in point.runs})]
-        for name, arm in result.arms.items()
-        for point in arm.grid
-    ]
-    runs = [
-        [name, str(run.seed), _loss(run.test_loss, {run.status}), run.folder]
-        for name, arm in result.arms.items()
-        for run in arm.runs
-    ]
-    page = markdown.page(
-        f"# {markdown.text(result.name)}",
-        markdown.table(header, rows),
-        "\n".join(f"- {markdown.text(note)}" for note in notes(result)),
-        "A difference is the arm's test loss minus the baseline's, paired by seed, so lower is "
-        f"better. p is Holm-corrected. Equivalent means an interval within ±{result.margin}. "
-        "Speed is tokens/s over the baseline's, from pairs run alike, with its 95% interval.",
-        *(f"![{title}]({file})" for file, title in pictures.items()),
-        "## Grid\n\n" + markdown.table(["Arm", "Settings", "Validation loss"], grid)
-        if grid
-        else "",
-        "## Runs\n\n" + markdown.table(["Arm", "Seed", "Test loss", "Folder"], runs),
-        SIGNATURE,
-    )
+    sections = tables.verdict_sections(result)
+    blocks = [f"# {markdown.text(result.name)}"]
+    if result.trends:
+        blocks += [section_block(sections.pop()), pictures_block(draw_ladder(out, result))]
+    for section, (name, rung) in zip(sections, result.all_rungs.items()):
+        blocks += [section_block(section), *_rung_blocks(name, rung, result, out)]
+    page = markdown.page(*blocks, "## Method", _method(result), SIGNATURE)
     files.write_whole(out / "report.md", markdown.sealed(page))
-    files.write_whole(out / "study.json", result.model_dump_json(indent=2) + "\n")
+
+    # In this order, a runs.csv that is there is always the one that study.json vouches for.
+    table = tables.runs_csv(result)
+    result.csv_sha256 = hashlib.sha256(table.encode()).hexdigest()
+    (out / CSV_FILE).unlink(missing_ok=True)
+    files.write_whole(out / RESULT_FILE, result.model_dump_json(indent=2) + "\n")
+    files.write_whole(out / CSV_FILE, table)
 
 
-def _draw_differences(out: Path, result: StudyResult) -> dict[str, str]:
-    baseline = {run.seed: run.test_loss for run in result.arms[result.baseline].runs}
-    names = [name for name in result.arms if name != result.baseline]
-    if not names:
-        return {}
-    with figure(out / DIFFERENCES_FILE, height=1.5 + 0.4 * len(names)) as canvas:
-        axes = canvas.add_subplot(
-            title="Each seed, and the mean with its 95% interval",
-            xlabel=f"test loss minus that of {result.baseline} (shaded: ±{result.margin})",
+def section_block(section: Section) -> str:
+    title = f"## {markdown.text(section.title)}" if section.title else ""
+    remarks = "\n".join(f"- {markdown.text(remark)}" for remark in section.remarks)
+    return markdown.page(title, _table(section.table), remarks).rstrip()
+
+
+def pictures_block(titles: dict[str, str], folder: Path = Path()) -> str:
+    return "\n\n".join(f"![{title}]({folder / file})" for file, title in titles.items())
+
+
+def _rung_blocks(name: str, rung: RungResult, result: StudyResult, out: Path) -> list[str]:
+    curves = {
+        arm: [RunFolder(out / run.folder).metrics() for run in found.runs if run.is_finished]
+        for arm, found in rung.arms.items()
+    }
+    (home := out / rung_folder(name)).mkdir(parents=True, exist_ok=True)
+    pictures = draw_differences(home, rung, result) | draw_curves(home, curves)
+    level, grid = "###" if name else "##", tables.grid_table(rung)
+    settings = yaml.safe_dump(
+        rung.arms[result.baseline].settings, sort_keys=False, allow_unicode=True
+    )
+    return [
+        pictures_block(pictures, rung_folder(name)),
+        f"{level} What was compared",
+        _table([["", result.baseline], *map(list, rung.setup.items())]),
+        _table(tables.definitions(rung, result.baseline)),
+        f"{markdown.text(result.baseline)} differs from gptlab's defaults in:",
+        markdown.code(settings, "yaml"),
+        f"{level} Grid\n\n{_table(grid)}" if grid[1:] else "",
+        f"{level} Runs\n\n{_table(tables.runs_table(rung))}",
+    ]
+
+
+def _method(result: StudyResult) -> str:
+    sentences = [
+        "A difference is the arm's test loss minus the baseline's, paired by seed, so lower is "
+        "better. p is Holm-corrected over the arms, and the intervals are not. Equivalent means an "
+        f"interval within ±{result.margin}."
+    ]
+    if result.seeds["min"] < result.seeds["max"]:
+        sentences.append(
+            "Each arm got from {min} to {max} seeds, until it had a verdict. The intervals and p "
+            "allow for that, by Wang and Tsiatis's group sequential test.".format(**result.seeds)
         )
-        axes.axvspan(-result.margin, result.margin, color="0.9", lw=0)
-        axes.axvline(0, c="0.4", lw=0.8)
-        for row, name in enumerate(names):
-            arm, shade = result.arms[name], colour(list(result.arms).index(name))
-            pairs = [(run.test_loss, baseline[run.seed]) for run in arm.runs]
-            points = [a - b for a, b in pairs if a is not None and b is not None]
-            if arm.difference is not None:
-                axes.plot(points, [row + 0.22] * len(points), ".", c=shade, alpha=0.6)
-                axes.plot(arm.difference, row, "D", c=shade, ms=5)
-            if arm.interval:
-                axes.plot(arm.interval, [row, row], c=shade, lw=2)
-        axes.set_yticks(range(len(names)), names)
-        axes.set_ylim(len(names) - 0.4, -0.6)
-        axes.grid(False, axis="y")
-        verdicts = axes.secondary_yaxis("right")
-        verdicts.set_yticks(range(len(names)), [result.arms[n].verdict or "" for n in names])
-        verdicts.tick_params(length=0)
-    return {DIFFERENCES_FILE: "Differences in test loss"}
+    if any(arm.grid for rung in result.all_rungs.values() for arm in rung.arms.values()):
+        sentences.append("Grid points were chosen by validation loss, on seeds of their own.")
+    sentences.append(
+        "Speed is tokens/s over the baseline's, from pairs run alike, with its 95% interval. "
+        f"Each picture is also there as SVG, and every run is in [{CSV_FILE}]({CSV_FILE})."
+    )
+    return " ".join(sentences)
 
 
-def _verdict(arm: ArmResult) -> str:
-    if arm.verdict != "undecided" or arm.notes:
-        return arm.verdict or ""
-    needed = f"about {arm.seeds_needed}" if arm.seeds_needed else f"over {MAX_SEEDS:,}"
-    return f"undecided ({needed} seeds)"
-
-
-def _signed(value: float) -> str:
-    return f"{value:+.4f}" if abs(value) >= 5e-5 or value == 0 else f"{value:+.0e}"
-
-
-def _ratio(ratio: Ratio | None) -> str:
-    return "{:.2f}× ({:.2f}–{:.2f})".format(ratio.value, *ratio.interval) if ratio else ""
-
-
-def _settings(settings: dict[str, object]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in settings.items())
-
-
-def _loss(loss: float | None, statuses: set[str]) -> str:
-    return ", ".join(sorted(statuses - {"completed"})) if loss is None else f"{loss:.4f}"
+def _table(rows: Table) -> str:
+    return markdown.table(rows[0], rows[1:])

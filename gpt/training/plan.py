@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gpt.config import Config, ModelConfig, TrainConfig
 from gpt.model.registry import instantiate
-from gpt.model.size import count_parameters
+from gpt.model.size import count_parameters, flops_per_token
 from gpt.training.optim.schedules import share_of
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
@@ -38,6 +38,10 @@ class Plan:
         return self.steps * self.tokens_per_step
 
     @property
+    def flops(self) -> int:
+        return self.tokens * flops_per_token(self.model)
+
+    @property
     def activations(self) -> int:
         """The values that pass from block to block in the whole run."""
         return self.tokens * self.model.n_layers * self.model.emb_dim
@@ -51,10 +55,10 @@ class Plan:
         return instantiate("schedule", self.train.schedule, self.train)
 
     def lr_factor(self, step: int) -> float:
-        """The share of the peak rate at `step` (from 1): a linear rise, then the schedule."""
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
-        return float(self.schedule(step, self.steps))
+        """What multiplies every rate at `step` (from 1): a linear rise, then the schedule."""
+        is_rising = step <= self.warmup_steps
+        share = step / self.warmup_steps if is_rising else float(self.schedule(step, self.steps))
+        return self.train.learning_rate_scale * share
 
     def disk_needed(self, first_step: int = 0, last_step: int | None = None, kept: int = 0) -> int:
         """The most bytes that these steps add to a folder that has `kept` checkpoints already."""
@@ -63,6 +67,6 @@ class Plan:
         saves = max(1, -(-last_step // interval) - first_step // interval)
         # An old checkpoint is deleted only once its successor is safe.
         at_once = self.train.keep_checkpoints + self.train.keep_best + 1
-        metrics = 200 * last_step
+        metrics = 350 * last_step
         checkpoint = 12 * self.parameters + metrics  # fp32 weights and up to two moments
         return min(saves, max(1, at_once - kept)) * checkpoint + metrics + 2**20

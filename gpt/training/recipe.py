@@ -14,7 +14,7 @@ from gpt.inference.loading import LoadedModel, checkpoint_code, load_model
 from gpt.model.build import build_model, nudge
 from gpt.model.registry import REGISTRY, factory_of
 from gpt.model.transformer import GPT
-from gpt.model.weights import assemble
+from gpt.model.weights import assemble, checksum
 from gpt.parts.binding import Blame, bind
 from gpt.parts.code import Code, read_code
 from gpt.parts.extract import extract
@@ -23,6 +23,7 @@ from gpt.parts.notebook import write_down
 from gpt.parts.trust import check_trusted
 from gpt.records.checkpoint import manifests
 from gpt.records.code_folder import CODE_FOLDER
+from gpt.records.report import LOCAL_MODEL, StartingWeights
 from gpt.records.run_folder import RunFolder
 from gpt.training.behaviour import measure_behaviour
 from gpt.training.vetting import own_choices
@@ -35,8 +36,10 @@ INHERITED_FILE = "inherited_parts.py"
 class Ancestor(NamedTuple):
     """What a run takes from the model that it starts from, but for the weights."""
 
+    name: str
     config: ModelConfig
     code: Code
+    weights: StartingWeights | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Recipe:
     config: Config
     """With its parts bound, and its imports as they are in the run folder."""
     code: Code
+    start: StartingWeights | None
     load: Callable[[str], LoadedModel]
 
     def initial_model(self) -> GPT:
@@ -62,11 +66,14 @@ class Resolver:
     trust_code: bool = False
     _codes: dict[tuple[str, ...], Code] = field(default_factory=dict)
     _models: dict[str, LoadedModel] = field(default_factory=dict)
+    _ancestors: dict[str, Ancestor] = field(default_factory=dict)
 
-    def resolve(self, settings: list[Setting], ancestor: Ancestor | None = None) -> Recipe:
-        config, code = build_config(settings), self.imported(settings)
+    def resolve(self, settings: list[Setting], own: Ancestor | None = None) -> Recipe:
+        """`own` is what a run that has begun remembers of its `init_from`."""
+        config, code, start = build_config(settings), self.imported(settings), None
         if name := config.train.init_from:
-            ancestor = ancestor or Ancestor(self.load(name).model.config, self.load(name).code)
+            ancestor = self._remembered(name, own) if own else self._ancestor(name)
+            start = ancestor.weights
             config = _inherit_settings(config, settings, ancestor.config)
             code = _inherit_parts(config, code, ancestor.code, self.trust_code)
 
@@ -77,7 +84,7 @@ class Resolver:
         config = bind_config(config, code, blame)
         code = _with_notebook_parts(config, code)
         imports = tuple(f"{CODE_FOLDER}/{file}" for file in code.imports)
-        return Recipe(config.model_copy(update={"imports": imports}), code, self.load)
+        return Recipe(config.model_copy(update={"imports": imports}), code, start, self.load)
 
     def imported(self, settings: list[Setting]) -> Code:
         imports = [setting for setting in settings if setting.key == "imports"]
@@ -96,11 +103,31 @@ class Resolver:
             self._models[name] = load_model(name, trust_code=self.trust_code)
         return self._models[name]
 
+    def _ancestor(self, name: str) -> Ancestor:
+        if name not in self._ancestors:
+            loaded = self.load(name)
+            step = loaded.manifest.step if loaded.manifest else None
+            weights = StartingWeights(sha256=checksum(loaded.model.state_dict()), step=step)
+            self._ancestors[name] = Ancestor(name, loaded.model.config, loaded.code, weights)
+        return self._ancestors[name]
+
+    def _remembered(self, name: str, own: Ancestor) -> Ancestor:
+        """The model may be gone by now. While it is there, its weights have to be the same."""
+        if not own.weights:
+            return own
+        try:
+            return own._replace(weights=self._ancestor(name).weights)
+        except UserError:
+            if own.name == LOCAL_MODEL or name in (own.name, own.weights.checkpoint_in(own.name)):
+                return own
+            raise
+
 
 def own_ancestor(folder: RunFolder) -> Ancestor | None:
     """Once a run has a checkpoint, it no longer needs the model that it started from."""
     for path, manifest in manifests(folder):
-        return Ancestor(manifest.config.model, checkpoint_code(path, manifest))
+        config, code = manifest.config, checkpoint_code(path, manifest)
+        return Ancestor(config.train.init_from or "", config.model, code, manifest.start)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +23,6 @@ from gpt.parts.provenance import checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
-from gpt.records.identity import CodeRecord
 from gpt.records.report import LOCAL_DATASET, Experiment, RunReport, Status
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.microbatch import microbatch_size, rank_share
@@ -33,6 +33,8 @@ from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.signals import SIDE_BY_SIDE, stop_requests
 from gpt.training.loop.step import Trainer, explain_failures
 from gpt.training.plan import Plan
+from gpt.training.preflight import experiment_of
+from gpt.training.rates import remember_rate
 from gpt.training.recipe import Recipe, Resolver, own_ancestor
 from gpt.training.saving.resume import find_resume_point, finished_report, restore, saved_seed
 from gpt.training.saving.tracking import track
@@ -89,12 +91,14 @@ class Job:
     data: TokenData
     experiment: Experiment
     snapshot: Snapshot
+    began: float
+    """By `time.monotonic`."""
 
 
 def _resolve(
     settings: list[Setting], datasets: Path, folder: RunFolder, world: World, trust_code: bool
 ) -> Job:
-    config, ancestor = build_config(settings), None
+    config, ancestor, began = build_config(settings), None, time.monotonic()
     settings = [*settings, *world.agree(lambda: _own_data(config, datasets, folder))]
     if config.train.init_from:
         ancestor = next(filter(None, world.gather(world.agree(lambda: own_ancestor(folder)))), None)
@@ -107,8 +111,8 @@ def _resolve(
             world.say(remark)
         record = describe_code(recipe.config, recipe.code, source)
         data = open_dataset(recipe.config, datasets, plan.tokens)
-        experiment = experiment_of(recipe.config, plan, data, record, microbatch)
-        return Job(recipe, plan, data, experiment, take_snapshot(recipe.code, source))
+        experiment = experiment_of(recipe, data, record, microbatch)
+        return Job(recipe, plan, data, experiment, take_snapshot(recipe.code, source), began)
 
     return world.agree(resolve)
 
@@ -143,24 +147,12 @@ def _attempt(
     with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
         writer.begin(config, history)
         run = Run(run_id, experiment, plan, data, trainer, writer, tracker, watch, stop, history)
-        return _finish(run, last_step, folder.path.resolve().name)
-
-
-def experiment_of(
-    config: Config, plan: Plan, data: TokenData, code: CodeRecord, microbatch: int
-) -> Experiment:
-    """Fill in the settings that depend on the model's size or on the data."""
-    config = config.updated(
-        train={"tokens": plan.budget}, data={"validation": data.validation, "test": data.test}
-    )
-    return Experiment(
-        config=config,
-        fingerprints=data.fingerprints,
-        checksums=data.checksums,
-        hub_dataset=data.hub_dataset,
-        code=code,
-        fixed_microbatch=microbatch if code.depends_on_microbatch else None,
-    )
+        first = run.step
+        report = _finish(run, last_step, folder.path.resolve().name)
+    if world.local_rank == 0 and report.status != "diverged":
+        rates = [metrics.tokens_per_second for metrics in run.history[first:]]
+        remember_rate(config, world.device.name, world.size, rates, time.monotonic() - job.began)
+    return report
 
 
 def _own_data(config: Config, datasets: Path, folder: RunFolder) -> list[Setting]:

@@ -74,8 +74,8 @@ class Device:
 
     def mfu(self, flops_per_second: float) -> float | None:
         """The share of this GPU's peak, if we know it."""
-        peaks = (peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", self.name))
-        return next((flops_per_second / (peak * 1e12) for peak in peaks), None)
+        peak = peak_flops(self.name)
+        return flops_per_second / peak if peak else None
 
     def autocast(self) -> torch.autocast:
         return autocast(self.target, self.dtype)
@@ -111,6 +111,11 @@ class Device:
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         # On Linux, getrusage would count the peak of the process that started this one.
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def peak_flops(gpu: str) -> float | None:
+    known = (peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", gpu))
+    return next((peak * 1e12 for peak in known), None)
 
 
 def choose_device(
@@ -227,5 +232,8 @@ def _name(target: torch.device) -> str:
         return torch.cuda.get_device_name(target)
     if target.type == "mps":
         return "Apple GPU"
-    threads = torch.get_num_threads()
+    return cpu_name(torch.get_num_threads())
+
+
+def cpu_name(threads: int) -> str:
     return f"{platform.machine()} CPU ({threads} thread{'s' * (threads > 1)})"

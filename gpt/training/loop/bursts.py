@@ -132,6 +132,7 @@ def train_burst(
             tokens=step * plan.tokens_per_step,
             loss=scalars["loss"],
             learning_rate=run.config.train.learning_rate * plan.lr_factor(step),
+            learning_rates=_rates(run, step),
             grad_norm=scalars["grad_norm"],
             tokens_per_second=count * plan.tokens_per_step / seconds,
             seconds=clock - seconds * (steps[-1] - step) / count,
@@ -141,6 +142,12 @@ def train_burst(
         run.history.append(metrics)
         run.watch.observe(metrics)
     return run.history[-count:], burst["stop"] > 0
+
+
+def _rates(run: Run, step: int) -> dict[str, float] | None:
+    peaks, factor = run.trainer.updater.named_rates, run.plan.lr_factor(step)
+    is_one_rate = set(peaks.values()) <= {run.config.train.learning_rate}
+    return None if is_one_rate else {k: float(f"{v * factor:.6g}") for k, v in peaks.items()}
 
 
 def _mean_of_ranks(ranks: tuple[dict[str, list[float]], ...]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Sort a model's parameters into an optimizer's groups."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -32,6 +33,28 @@ def parameter_groups(model: GPT, config: TrainConfig) -> list[Group]:
             group["params"].append(role.parameter)
             group["matrices"].append(_count_matrices(role))
     return list(groups.values())
+
+
+def name_rates(model: GPT, groups: list[Group]) -> dict[str, float]:
+    """The peak rates of an optimizer's groups, by what each of them moves."""
+    rate_of = {id(tensor): float(group["lr"]) for group in groups for tensor in group["params"]}
+    moved: dict[float, dict[str, None]] = defaultdict(dict)
+    for role in roles(model):
+        if (rate := rate_of.get(id(role.parameter))) is not None:
+            moved[rate][_plain_name(role)] = None
+    named: dict[str, float] = {}
+    for rate, names in moved.items():
+        name = ", ".join(names)
+        while name in named:
+            name = f"other {name}"
+        named[name] = rate
+    return named
+
+
+def _plain_name(role: Role) -> str:
+    if role.parameter.ndim < 2:
+        return "gains and biases"
+    return "embeddings" if role.is_embedding else "head" if role.kind == "head" else "matrices"
 
 
 def _count_matrices(role: Role) -> int:

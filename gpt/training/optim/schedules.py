@@ -1,5 +1,6 @@
 """The share of the peak rate at each step after the warm-up. Steps count from 1."""
 
+import functools
 import math
 from fractions import Fraction
 
@@ -7,6 +8,7 @@ from gpt.config import TrainConfig
 from gpt.model.registry import register
 
 
+@functools.lru_cache
 def share_of(steps: int, fraction: float) -> int:
     # In decimal, as it was typed: in binary, 0.29 x 100 is just under 29.
     return math.floor(Fraction(str(fraction)) * steps)

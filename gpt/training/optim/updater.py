@@ -14,7 +14,7 @@ from gpt.model.transformer import GPT
 from gpt.training.devices.device import Device
 from gpt.training.devices.world import World
 from gpt.training.optim import adamw, muon  # noqa: F401 (they register)
-from gpt.training.optim.groups import parameter_groups
+from gpt.training.optim.groups import name_rates, parameter_groups
 from gpt.training.optim.state import State, read_state, write_state
 
 
@@ -63,6 +63,7 @@ class Updater:
                 "gradient only once. Choose one whose `step` needs no argument."
             )
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.named_rates = name_rates(model, self.optimizer.param_groups)
         can_guard = getattr(self.optimizer, "_step_supports_amp_scaling", False)
         self.guards_itself = can_guard and world.device.optimizer_guards_itself
 

@@ -30,6 +30,8 @@ from gpt.training.saving.writer import RunWriter
 
 T = TypeVar("T")
 
+OWN_FOLDER = "or give this one a folder of its own with --run-dir"
+
 
 @dataclass(frozen=True)
 class ResumePoint:
@@ -70,10 +72,7 @@ def find_resume_point(
 
 
 def check_same(
-    earlier: Experiment,
-    now: Experiment,
-    folder: RunFolder,
-    remedy: str = "or give this one a folder of its own with --run-dir",
+    earlier: Experiment, now: Experiment, folder: RunFolder, remedy: str = OWN_FOLDER
 ) -> None:
     if changes := now.changes_from(earlier):
         has_files = earlier.code and earlier.code.files

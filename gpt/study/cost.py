@@ -1,0 +1,151 @@
+"""What a study still has to do, how long that takes, and what it could find."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpt import console
+from gpt.study.ledger import Ledger
+from gpt.study.procedure import Standing, replay
+from gpt.study.trials import Cell, Trial
+from gpt.study.tuning import most_new_points
+from gpt.training.forecast import Forecast, Machine, cost_fields
+from gpt.training.plan import Plan
+
+FEWEST_PAIRS = 3  # from which a measured deviation is better than an assumed one
+
+
+class Task(NamedTuple):
+    cell: Cell
+    steps: int
+    stage: tuple[str, int]
+    """Runs of one stage can go side by side, and the next stage waits for them."""
+    is_sure: bool
+
+
+@dataclass
+class Work:
+    ledger: Ledger
+    rungs: dict[str, dict[str, Standing]]
+    tasks: list[Task] = field(default_factory=list)
+    finished: int = 0
+
+    @classmethod
+    def of(cls, ledger: Ledger) -> "Work":
+        study = ledger.study
+        work = cls(ledger, {n: replay(study, rung, ledger) for n, rung in study.rungs.items()})
+        for arms in work.rungs.values():
+            for standing in arms.values():
+                work._add_arm(standing)
+        return work
+
+    @property
+    def least_and_most(self) -> list[list[Task]]:
+        return [[task for task in self.tasks if task.is_sure], self.tasks]
+
+    def summary(self) -> str:
+        total = _span([self.finished + len(tasks) for tasks in self.least_and_most])
+        return f"{total} runs, of which {self.finished:,} are finished"
+
+    def _add_arm(self, standing: Standing) -> None:
+        study, tuning = self.ledger.study, standing.tuning
+        steps = Plan.of(tuning.best.config).steps
+        for trial in tuning.trials:
+            self._add(trial, ("grid", 0), is_sure=True)
+        for number, points in enumerate(most_new_points(tuning.cells, tuning.extensions_left), 1):
+            task = Task(tuning.best, steps, ("grid", number), is_sure=False)
+            self.tasks += [task] * points * study.file.grid_seeds
+
+        count = study.looks.last if standing.is_open else len(standing.trials)
+        for number, trial in enumerate(study.trials(tuning.best, count), 1):
+            stage, is_sure = ("look", max(number, study.looks.first)), trial in standing.trials
+            if tuning.is_done:
+                self._add(trial, stage, is_sure)
+            else:  # the best point so far stands in for the one that will be chosen
+                self.tasks.append(Task(tuning.best, steps, stage, is_sure))
+
+    def _add(self, trial: Trial, stage: tuple[str, int], is_sure: bool) -> None:
+        if self.ledger.of(trial).is_awaited:
+            steps = self.ledger.preflight(trial.cell).steps_left(trial.folder)
+            self.tasks.append(Task(trial.cell, steps or 0, stage, is_sure))
+        else:
+            self.finished += 1
+
+
+def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[str, str]:
+    study, work = ledger.study, Work.of(ledger)
+    plan = functools.cache(lambda cell: Plan.of(cell.config))
+    tokens = [sum(t.steps * plan(t.cell).tokens_per_step for t in ts) for ts in work.least_and_most]
+    fields = {
+        "Arms": ", ".join(next(iter(study.rungs.values()))),
+        **({"Rungs": ", ".join(study.rungs)} if study.file.ladder else {}),
+        "Runs": f"{_span([*map(len, work.least_and_most)])} to do, {work.finished:,} finished",
+        "Tokens": _span(tokens),
+        "Disk": "at most " + console.size(sum(plan(t.cell).disk_needed() for t in work.tasks)),
+    }
+    if extra := sum(not task.is_sure for task in work.tasks if task.stage[0] == "grid"):
+        limit = study.file.grid_extensions
+        fields["Grids"] = f"each gains up to {limit} values at its edges: {extra:,} of those runs"
+    if work.tasks:
+        fields |= _time(work, parallel, price)
+    for rung, arms in work.rungs.items():
+        fields[f"Detects at {rung}" if rung else "Detects"] = _detects(ledger, arms)
+    if unchecked := dict.fromkeys(u for p in ledger.preflights.values() for u in p.unchecked):
+        fields["Not checked"] = "; ".join(unchecked)
+    return fields
+
+
+def _time(work: Work, parallel: int, price: float | None) -> dict[str, str]:
+    ranks, configs = work.ledger.ranks, [cell.config for cell in work.ledger.study.cells]
+    machines = [Machine.of(config, parallel * ranks) for config in configs]
+    machine = next((machine for machine in machines if machine.gpu), machines[0])
+
+    def describe(parallel: int, ranks: int) -> tuple[list[float], dict[str, str]]:
+        threads = max(1, machine.count // (parallel * ranks))
+        forecast = functools.cache(
+            lambda c, steps: machine.forecast(c.config, steps, ranks, threads)
+        )
+        times = [[(t.stage, forecast(t.cell, t.steps)) for t in ts] for ts in work.least_and_most]
+        seconds = [_side_by_side(some, parallel) for some in times]
+        basis = "; in part ".join(dict.fromkeys(time.basis for _, time in times[-1]))
+        where = machine.describe(ranks, threads) + f", {parallel} at a time" * (parallel > 1)
+        gpus = parallel * ranks if machine.gpu else 1
+        return seconds, cost_fields(seconds, where, basis, gpus, price)
+
+    most = machine.count if machine.gpu else 1
+    fitting = [n for n in range(1, most + 1) if not any(c.train.batch_size % n for c in configs)]
+    shares = [(max(1, min(machine.count // n, len(work.tasks))), n) for n in fitting]
+    best = min(shares, key=lambda share: sum(describe(*share)[0]))
+    advice = "--parallel {} --nproc-per-node {}".format(*best)
+    if best == (parallel, ranks):
+        return describe(*best)[1] | {"Recommended": f"{advice}, as given"}
+    figures = "; ".join(text.partition(" on ")[0] for text in describe(*best)[1].values())
+    return describe(parallel, ranks)[1] | {"Recommended": f"{advice}: {figures}"}
+
+
+def _side_by_side(runs: list[tuple[tuple[str, int], Forecast]], parallel: int) -> float:
+    places: dict[tuple[str, int], list[float]] = defaultdict(lambda: [0.0] * parallel)
+    for stage, time in sorted(runs, key=lambda run: -run[1].seconds):
+        places[stage].sort()
+        places[stage][0] += time.seconds
+    return sum(map(max, places.values()))
+
+
+def _detects(ledger: Ledger, arms: dict[str, Standing]) -> str:
+    study = ledger.study
+    if study.looks.last == 1 or len(arms) == 1:
+        return "nothing, as a verdict needs two arms and two seeds"
+    found = [s.found for s in arms.values() if s.found and s.found.count >= FEWEST_PAIRS]
+    if found:
+        deviation = max(estimate.deviation for estimate in found)
+        noise = f"the largest measured deviation of an arm's differences, {deviation:.2g}"
+    else:
+        deviation = 2**0.5 * study.file.noise
+        noise = f"an assumed deviation of {study.file.noise} between seeds and no help from pairing"
+    least = deviation * study.looks.detectable(len(arms) - 1)
+    return f"a difference of {least:.2g} four times in five, at {noise}"
+
+
+def _span(counts: list[int]) -> str:
+    return " to ".join(f"{count:,}" for count in dict.fromkeys(counts))

@@ -1,0 +1,69 @@
+"""Say what a study compared, fully enough to repeat it, and without this machine's paths."""
+
+from pathlib import Path
+from typing import Any
+
+from gpt.config import Config
+from gpt.config.loading import flatten
+from gpt.records.code_folder import CODE_FOLDER, DIFF_FILE
+from gpt.records.report import RunReport
+from gpt.study.trials import Cell, Trial
+from gpt.training.plan import Plan
+
+PATH_KEYS = ("data.dataset", "train.init_from")
+
+
+def arm_settings(cell: Cell, baseline: Cell | None) -> dict[str, Any]:
+    """Those that are not the baseline's, or without one, not the defaults."""
+    ours = _settings(cell.config) | _sources(cell)
+    theirs = _settings(baseline.config) | _sources(baseline) if baseline else _settings(Config())
+    differing = {key: value for key, value in ours.items() if theirs.get(key, ...) != value}
+    return {key: shown(key, value) for key, value in differing.items()}
+
+
+def shown(key: str, value: Any) -> Any:
+    is_located = key in PATH_KEYS and value and str(value).startswith(("/", "~", ".."))
+    return f"…/{Path(value).name}" if is_located else value
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    tree = config.model_dump(
+        mode="json", exclude={"wandb": True, "imports": True, "train": {"seed"}}
+    )
+    return {key.removesuffix(".name"): value for key, value, _ in flatten(tree, "")}
+
+
+def _sources(cell: Cell) -> dict[str, str]:
+    sources = dict(cell.recipe.code.checksums)
+    if cell.recipe.start:
+        sources["starting weights"] = cell.recipe.start.sha256
+    return {name: f"SHA-256 {checksum[:12]}" for name, checksum in sources.items()}
+
+
+def describe_setup(trial: Trial, own: RunReport | None, reports: list[RunReport]) -> dict[str, str]:
+    """`trial` is one of the baseline's, `own` its report, and `reports` are those of all arms."""
+    config, plan = trial.cell.config, Plan.of(trial.cell.config)
+    model, dataset = config.model, shown("data.dataset", config.data.dataset)
+    setup = {
+        "Model": f"{plan.parameters:,} parameters: {model.n_layers} layers of width "
+        f"{model.emb_dim}, {model.n_heads} heads, a context of {model.context_length:,}",
+        "Budget": f"{plan.tokens:,} tokens in {plan.steps:,} steps, {plan.flops:.2g} FLOPs a run",
+        "Data": f"{dataset}, by the {config.data.tokenizer} tokenizer",
+    }
+    if own:
+        setup["Data"] += "".join(f"; {k} SHA-256 {v[:12]}" for k, v in own.checksums.items())
+    if own and own.test_tokens and own.config.data.test:
+        start = own.config.data.test.start
+        setup["Test"] = f"{own.test_tokens:,} tokens of the validation file, from {start:,}"
+    if reports:
+        setup["Code"] = "; ".join(dict.fromkeys(map(_code, reports)))
+        if (trial.folder.path / CODE_FOLDER / DIFF_FILE).exists():
+            setup["Code"] += f"; with the changes in each run's {CODE_FOLDER}/{DIFF_FILE}"
+        setup["Hardware"] = "; ".join(dict.fromkeys(r.summary()["Hardware"] for r in reports))
+    return setup
+
+
+def _code(report: RunReport) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    commit = report.code.commit if report.code else None
+    return versions + (f", gptlab's commit {commit[:12]}" if commit else "")

@@ -1,0 +1,91 @@
+"""A study's file: its keys, and what is wrong with it by itself."""
+
+from itertools import count, islice
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from gpt.config.loading import complaint
+from gpt.config.values import Count, Positive, Section, Whole
+from gpt.config.yaml_file import read_yaml
+from gpt.errors import UserError, suggest
+from gpt.study.sequential import Looks
+
+CONTROL = "rounding-control"
+FIRST_TUNING_SEED = 1001
+MOST_LOOKS = 200
+
+Settings = dict[str, Any] | None
+
+
+class SeedRange(Section):
+    min: Annotated[Count, Field(ge=2)] = 3
+    max: Annotated[Count, Field(le=MOST_LOOKS)]
+
+
+class StudyFile(Section):
+    base: str
+    imports: list[str] | str | None = None
+    set: Settings = None
+    seeds: Annotated[list[Whole], Field(min_length=1)]
+    """For a range, all that it may come to."""
+    baseline: str
+    arms: Annotated[dict[str, Settings], Field(min_length=1)]
+    ladder: Annotated[dict[str, Settings], Field(min_length=2)] | None = None
+    grid: Settings = None
+    grid_seeds: Annotated[Count, Field(le=100)] = 2
+    grid_extensions: Annotated[Whole, Field(le=20)] = 3
+    control: bool = False
+    margin: Positive = 0.01
+    noise: Positive = 0.019  # the reference recipe's
+
+    @property
+    def tuning_seeds(self) -> list[int]:
+        """A point that is chosen for its luck must not be tested on that luck."""
+        unused = (seed for seed in count(FIRST_TUNING_SEED) if seed not in self.seeds)
+        return list(islice(unused, self.grid_seeds))
+
+
+def read_study_file(path: Path) -> tuple[StudyFile, Looks]:
+    values = _known_keys(read_yaml(path), StudyFile, path)
+    looks = None
+    if isinstance(seeds := values.get("seeds"), dict):
+        looks = _read_range(_known_keys(seeds, SeedRange, path, "seeds."), path)
+        values["seeds"] = list(range(1, looks.last + 1))
+    elif isinstance(seeds, str):
+        raise UserError(f"{path}: seeds should be a list, as [1, 2, 3], or {{min: 3, max: 20}}.")
+    try:
+        file = StudyFile.model_validate(values)
+    except ValidationError as error:
+        raise UserError(f"{path}: {complaint(error)[1]}") from error
+    if file.baseline not in file.arms:
+        hint = suggest(file.baseline, file.arms)
+        raise UserError(f"{path}: the baseline {file.baseline} is not an arm. {hint}")
+    if len(set(file.seeds)) < len(file.seeds):
+        raise UserError(f"{path}: a seed is listed twice, and would count twice. Remove one.")
+    if file.control and CONTROL in file.arms:
+        raise UserError(f"{path}: `control: true` adds the arm {CONTROL}. Rename yours.")
+    if any(not name.strip() for name in [*file.arms, *(file.ladder or ())]):
+        raise UserError(f"{path}: an arm or a rung has an empty name. Give it one.")
+    return file, looks or Looks(len(file.seeds), len(file.seeds))
+
+
+def _known_keys(
+    given: dict[str, Any], kind: type[Section], path: Path, prefix: str = ""
+) -> dict[str, Any]:
+    """One that is left empty takes its default."""
+    values = {key.strip().lower(): value for key, value in given.items()}
+    for key in sorted(values.keys() - kind.model_fields.keys()):
+        raise UserError(f"{path}: unknown key {prefix}{key}. {suggest(key, kind.model_fields)}")
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _read_range(values: dict[str, Any], path: Path) -> Looks:
+    try:
+        seeds = SeedRange.model_validate(values)
+    except ValidationError as error:
+        raise UserError(f"{path}: seeds.{complaint(error)[1]}") from error
+    if seeds.min > seeds.max:
+        raise UserError(f"{path}: seeds.min ({seeds.min}) is above seeds.max. Lower it.")
+    return Looks(seeds.min, seeds.max)

@@ -1,0 +1,157 @@
+"""The outcomes in a study's folder. A run counts only once it is checked to be this study's."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from gpt import files
+from gpt.config import Config
+from gpt.console import say
+from gpt.errors import UserError
+from gpt.model.build import build_model
+from gpt.parts.importer import run_code
+from gpt.parts.miniature import miniature
+from gpt.records.checkpoint import newest_manifest
+from gpt.study.design import Study
+from gpt.study.trials import Cell, Outcome, Trial
+from gpt.training.preflight import Preflight
+from gpt.training.vetting import check_parts, own_choices
+
+WHOLE_CONFIG = re.compile(
+    rb"model:\n( .*\n)+data:\n( .*\n)+train:\n( .*\n)+wandb:\n( .*\n)+(imports:.*\n([- ] .*\n)*)?"
+)
+
+
+@dataclass
+class Ledger:
+    study: Study
+    datasets: Path
+    ranks: int
+    is_dry: bool
+    preflights: dict[Cell, Preflight] = field(default_factory=dict)
+    _outcomes: dict[Trial, Outcome] = field(default_factory=dict)
+    _vetted: set[object] = field(default_factory=set)
+    _unfit: set[Cell] = field(default_factory=set)
+
+    def check_all(self) -> None:
+        """Refuse now what any listed run would refuse later."""
+        for cell in self.study.cells:
+            self.preflight(cell)
+        for rung in self.study.rungs.values():
+            for cells in rung.values():
+                for cell in cells:
+                    tuning = self.study.tuning_trials(cell) if len(cells) > 1 else []
+                    for trial in [*tuning, *self.study.trials(cell)]:
+                        self.of(trial)
+
+    def of(self, trial: Trial) -> Outcome:
+        if trial not in self._outcomes:
+            remedy = "or rename the arm, or choose another --out"
+            outcome = _read(trial)
+            _check_files(trial, outcome)
+            self.preflight(trial.cell).check_folder(trial.folder, trial.seed, remedy)
+            self._outcomes[trial] = outcome
+        return self._outcomes[trial]
+
+    def can_run(self, cell: Cell) -> bool:
+        """For a point that the user did not list, which their own code may well refuse."""
+        if cell not in self.preflights and cell not in self._unfit:
+            self._unfit.add(cell)
+            with suppress(Exception):
+                self.preflight(cell)
+        return cell in self.preflights
+
+    def enter(self, trial: Trial, *, was_stopped: bool) -> Outcome:
+        """Take in a run whose process has ended."""
+        self._check_ended(trial)
+        outcome = _read(trial)
+        is_crash = outcome.is_awaited and not was_stopped
+        self._outcomes[trial] = Outcome("crashed") if is_crash else outcome
+        return self._outcomes[trial]
+
+    def preflight(self, cell: Cell) -> Preflight:
+        if cell not in self.preflights:
+            try:
+                preflight = Preflight(cell.recipe, self.datasets, self.ranks, is_dry=self.is_dry)
+                self._vet(cell)
+                if not self.is_dry:
+                    _ = preflight.experiment  # of the code as it is now, and not hours later
+            except UserError as error:
+                raise UserError(f"Arm {cell.name}: {error}") from error
+            self.preflights[cell] = preflight
+        return self.preflights[cell]
+
+    def _vet(self, cell: Cell) -> None:
+        config, train = cell.config, cell.config.train
+        for kind, choice in own_choices(config).items():
+            if (kind, choice) not in run_code(cell.recipe.code):
+                raise UserError(
+                    f"a study's runs are processes of their own, and the {kind} {choice} could not "
+                    "be written down for them. Put it in a file, and list that under `imports`."
+                )
+        parts = (
+            config.model,
+            train.optimizer,
+            train.schedule,
+            train.init_from,
+            cell.recipe.code.digest,
+        )
+        if parts not in self._vetted:
+            for remark in check_parts(config):
+                say(f"Arm {cell.name}: {remark}")
+            if train.init_from:
+                cell.recipe.initial_model()
+            self._vetted.add(parts)
+        if self.study.looks.last > 1 and not _depends_on_the_seed(config):
+            raise UserError(
+                "every seed would start from the same weights and read the same batches, so its "
+                "runs would be no replicates. Set data.shuffle to true."
+            )
+
+    def _check_ended(self, trial: Trial) -> None:
+        """An edit to gptlab, a library, the data or the starting weights does reach a run."""
+        if not (ended := trial.folder.report() or newest_manifest(trial.folder)):
+            return
+        if changes := ended.changes_from(self.preflights[trial.cell].like(ended, trial.seed)):
+            aside = files.set_aside(trial.folder.path, "changed")
+            raise UserError(
+                f"Something changed while the study ran. In {trial.name}, {'; '.join(changes)}. "
+                f"That run is set aside as {aside}. Change it back and run the same command, or "
+                "choose another --out."
+            )
+
+
+def _read(trial: Trial) -> Outcome:
+    if not (report := trial.folder.report()):
+        return Outcome("pending")
+    status = report.status if report.settles(trial.cell.config) else "stopped"
+    return Outcome(status, report.val_loss, report.test_loss, report)
+
+
+def _check_files(trial: Trial, outcome: Outcome) -> None:
+    """Refuse a run that would cover somebody's own files."""
+    foreign = []
+    # Only we write out every setting, in this order. The log belongs to that file.
+    if not WHOLE_CONFIG.fullmatch(files.head(trial.config_file)):
+        foreign.append(trial.config_file)
+        foreign += [trial.log_file] if files.head(trial.log_file) else []
+    if outcome.is_awaited:
+        trial.folder.check_is_ours("choose another --out")
+    for name, content in trial.cell.recipe.code.files.items():
+        if files.head(trial.code_folder / name, len(content) + 1) != content:
+            foreign.append(trial.code_folder / name)
+    files.refuse_foreign(filter(os.path.lexists, foreign), "choose another --out")
+
+
+def _depends_on_the_seed(config: Config) -> bool:
+    """By more than a nudge, whose effect is only rounding."""
+    if config.data.shuffle or config.model.drop_rate:
+        return True
+    if config.train.init_from:
+        return False
+    one, other = (build_model(miniature(config.model), seed).parameters() for seed in (0, 1))
+    return not all(map(torch.equal, one, other))

@@ -1,0 +1,75 @@
+"""What `train --dry-run` checks and says."""
+
+from pathlib import Path
+
+from gpt import console
+from gpt.config.loading import Setting, build_config
+from gpt.model.size import count_active_parameters
+from gpt.records.run_folder import RunFolder
+from gpt.training.devices.microbatch import even_sizes, rank_share
+from gpt.training.forecast import Machine, cost_fields
+from gpt.training.preflight import Preflight
+from gpt.training.recipe import Resolver, own_ancestor
+from gpt.training.saving.resume import OWN_FOLDER
+from gpt.training.vetting import check_parts
+
+
+def describe_run(
+    settings: list[Setting],
+    datasets: Path,
+    folder: RunFolder,
+    ranks: int,
+    price: float | None,
+    trust_code: bool,
+) -> dict[str, str]:
+    own = own_ancestor(folder) if build_config(settings).train.init_from else None
+    recipe = Resolver(trust_code).resolve(settings, own)
+    config = recipe.config
+    for remark in check_parts(config):
+        console.say(remark)
+    preflight = Preflight(recipe, datasets, ranks, is_dry=True)
+    preflight.check_folder(folder, config.train.seed, OWN_FOLDER)
+    if (left := preflight.steps_left(folder)) is not None:
+        folder.check_is_ours()
+    if config.train.init_from and not own:
+        recipe.initial_model()
+
+    fields = _size(preflight, ranks)
+    if left != preflight.plan.steps:
+        fields["Still to do"] = "nothing" if left is None else f"{left:,} steps and the test"
+    if left is not None:
+        fields |= _cost(preflight, left, ranks, price)
+    return fields | ({"Not checked": "; ".join(preflight.unchecked)} if preflight.unchecked else {})
+
+
+def _size(preflight: Preflight, ranks: int) -> dict[str, str]:
+    plan, config = preflight.plan, preflight.recipe.config
+    active = count_active_parameters(config.model)
+    share, most = rank_share(config.train, ranks), config.train.microbatch_size
+    if most == "auto":
+        batch = f"{ranks} × {share} (ranks × sequences), in microbatches that suit the device"
+    else:
+        size = even_sizes(share, most)[-1]
+        batch = f"{ranks} × {share // size} × {size} (ranks × microbatches × sequences)"
+    return {
+        "Parameters": f"{plan.parameters:,}",
+        **({"Active parameters": f"{active:,}"} if active < plan.parameters else {}),
+        "Steps": f"{plan.steps:,}",
+        "Tokens": f"{plan.tokens:,} ({plan.tokens_per_step:,} per step)",
+        "Warm-up": f"{plan.warmup_steps:,} steps",
+        "Batch": batch,
+        "Disk for the run": console.size(plan.disk_needed()),
+        "Disk for the data": "at least " + console.size(2 * plan.tokens / config.data.max_epochs),
+    }
+
+
+def _cost(preflight: Preflight, steps: int, ranks: int, price: float | None) -> dict[str, str]:
+    """Without torchrun, for as many of the machine's GPUs as can share the batch."""
+    config, advice = preflight.recipe.config, {}
+    machine = Machine.of(config, ranks)
+    if machine.gpu and (best := even_sizes(config.train.batch_size, machine.count)[-1]) > ranks:
+        advice = {"GPUs": f"use {best}, with torchrun --nproc_per_node={best}"}
+        ranks = best if ranks == 1 else ranks
+    forecast = machine.forecast(config, steps, ranks, machine.count)
+    where, gpus = machine.describe(ranks, machine.count), ranks if machine.gpu else 1
+    return cost_fields([forecast.seconds], where, forecast.basis, gpus, price) | advice

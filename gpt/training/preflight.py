@@ -1,0 +1,90 @@
+"""Refuse now what a run would refuse later, without starting it. For studies and dry runs."""
+
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from gpt.config import Config
+from gpt.data.dataset import TokenData, check_held_out, is_there, open_dataset
+from gpt.parts.provenance import Checkout
+from gpt.records.checkpoint import newest_manifest
+from gpt.records.identity import CodeRecord
+from gpt.records.report import Experiment
+from gpt.records.run_folder import RunFolder
+from gpt.training.devices.device import choose_device
+from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.plan import Plan
+from gpt.training.recipe import Recipe
+from gpt.training.saving.resume import check_same
+from gpt.training.vetting import describe_code
+
+
+def experiment_of(
+    recipe: Recipe, data: TokenData | None, code: CodeRecord, microbatch: int | None
+) -> Experiment:
+    """Fill in the settings that depend on the model's size or on the data."""
+    slices = {"validation": data.validation, "test": data.test} if data else {}
+    return Experiment(
+        config=recipe.config.updated(train={"tokens": Plan.of(recipe.config).budget}, data=slices),
+        fingerprints=data.fingerprints if data else {},
+        checksums=data.checksums if data else {},
+        hub_dataset=data.hub_dataset if data else None,
+        code=code,
+        fixed_microbatch=microbatch if code.depends_on_microbatch else None,
+        start=recipe.start,
+    )
+
+
+def lacks_its_gpu(config: Config) -> bool:
+    is_for_gpus = config.train.device == "cuda" or config.train.precision == "tf32"
+    return is_for_gpus and config.train.device != "cpu" and not torch.cuda.is_available()
+
+
+class Preflight:
+    """A dry run fetches no data and may have no GPU. `unchecked` names what it has to skip."""
+
+    def __init__(self, recipe: Recipe, datasets: Path, ranks: int, *, is_dry: bool) -> None:
+        config = recipe.config
+        self.recipe, self.plan = recipe, Plan.of(config)
+        self.unchecked: list[str] = []
+        self.microbatch, self.data = None, None
+
+        rank_share(config.train, ranks)
+        if is_dry and lacks_its_gpu(config):
+            self.unchecked.append("the GPUs, as there is none here")
+        else:
+            device = choose_device(config.train, ranks=ranks)
+            self.microbatch = microbatch_size(config, ranks, device)
+        if is_dry and not is_there(folder := datasets / config.data.dataset):
+            self.unchecked.append(f"the data, as {folder} is not there yet")
+        else:
+            self.data = open_dataset(config, datasets, self.plan.tokens)
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        code = describe_code(self.recipe.config, self.recipe.code, Checkout())
+        return experiment_of(self.recipe, self.data, code, self.microbatch)
+
+    def like(self, earlier: Experiment, seed: int) -> Experiment:
+        """The experiment with this seed. Without the data, its slices count as unchanged."""
+        config = self.experiment.config
+        slices = {
+            name: getattr(config.data, name) or getattr(earlier.config.data, name)
+            for name in ("validation", "test")
+        }
+        config = config.updated(train={"seed": seed}, data=slices)
+        return self.experiment.model_copy(update={"config": config})
+
+    def check_folder(self, folder: RunFolder, seed: int, remedy: str) -> None:
+        if earlier := folder.report() or newest_manifest(folder):
+            check_same(earlier, self.like(earlier, seed), folder, remedy)
+        elif self.data:
+            check_held_out(self.data)
+
+    def steps_left(self, folder: RunFolder) -> int | None:
+        """None for a run that is finished. One that has 0 left still has to be tested."""
+        if (report := folder.report()) and report.settles(self.recipe.config):
+            return None
+        saved = newest_manifest(folder)
+        return self.plan.steps - (saved.step if saved else 0)
