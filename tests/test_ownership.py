@@ -30,6 +30,7 @@ RUN = [
 RUN += [f"checkpoints/{folder}/model.pt" for folder in ("step-1000", "best", "latest", ".step-1")]
 RUN += ["checkpoints/step-00000010/model.safetensors", "checkpoints/.latest", ".report.md.partial"]
 PAGE = ["report.md", "loss-by-time.png", "loss-by-tokens.png", "study.json", ".report.md.partial"]
+PAGE += ["loss-by-time.svg", "validation-loss.png"]
 TRIAL = ["runs/a/seed-1.yaml", "runs/a/seed-1.log", "runs/a/seed-1/report.md", "differences.png"]
 BESIDE = [f"../.out.{end}/file" for end in ("partial", "replaced", "spool")]
 COMMANDS = {
@@ -43,7 +44,7 @@ COMMANDS = {
         ["train.safetensors", "validation.safetensors", "gptlab-dataset.json", *BESIDE],
     ),
     "report": (["report", "run", "--out"], PAGE),
-    "study": (["study", "s.yaml", "datasets", "--out"], [*PAGE, *TRIAL, ".lock"]),
+    "study": (["study", "s.yaml", "datasets", "--out"], [*PAGE, *TRIAL, ".lock", "runs.csv"]),
 }
 
 

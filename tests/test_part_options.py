@@ -64,7 +64,7 @@ def cells(text):
     Path("s.yaml").write_text(f"base: tiny\nseeds: [1, 2]\nbaseline: a\n{text}")
     return {
         arm: [cell.config.model_dump()["model"]["feed_forward"] for cell in found]
-        for arm, found in load_study("s", Path("out")).arms.items()
+        for arm, found in load_study("s", Path("out")).rungs[""].items()
     }
 
 

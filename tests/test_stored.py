@@ -77,10 +77,24 @@ def test_a_stored_export_with_parts_holds_its_runs_model():
     assert torch.equal(*(load_model(STORED / name, trust_code=True).model(ids) for name in names))
 
 
-def test_a_stored_study_opens_and_runs_nothing_again():
+def stored_runs():
+    return {path: state for path, state in snapshot("out").items() if "runs" in path.parts}
+
+
+def assert_holds(record, earlier):
+    if isinstance(earlier, dict | list):
+        for key in earlier if isinstance(earlier, dict) else range(len(earlier)):
+            assert_holds(record[key], earlier[key])
+    else:
+        assert record == pytest.approx(earlier)
+
+
+@pytest.mark.parametrize("name", ["format-1-study", "format-2-study"])
+def test_a_stored_study_opens_and_runs_nothing_again(name):
     write_squares()
-    shutil.copytree(STORED / "format-1-study", "out")
-    runs, earlier = snapshot("out/runs"), strict_json(Path("out/study.json").read_text())
+    shutil.copytree(STORED / name, "out")
+    assert "baseline" in gptlab("report", "out").ok().out
+    runs, earlier = stored_runs(), strict_json(Path("out/study.json").read_text())
     gptlab("study", "out/study.yaml", "datasets", "--out", "out").ok()
-    assert snapshot("out/runs") == runs
-    assert strict_json(Path("out/study.json").read_text()) == earlier
+    assert stored_runs() == runs
+    assert_holds(strict_json(Path("out/study.json").read_text()), earlier | {"format": 2})

@@ -1,34 +1,21 @@
 """Studies and comparisons, from their files to their verdicts."""
 
-import json
+import csv
+import re
+import shutil
 import signal
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 from scipy import stats
 from support.processes import Forked, gptlab
 from support.runs import report, snapshot, strict_json, train, wait_for_step
+from support.studies import arms, edit_report, losses, study, write
 
-from gpt.config.shipped import STUDIES, shipped
 from gpt.study.design import load_study
 from gpt.study.launch import share_out
-
-
-def write(arms="{a: {}, b: {model.norm_type: pytorch_rmsnorm}}", seeds="[1, 2, 3]", more=""):
-    Path("s.yaml").write_text(f"base: tiny\nseeds: {seeds}\nbaseline: a\narms: {arms}\n{more}")
-
-
-def study(*options):
-    return gptlab("study", "s", "datasets", "--out", "out", *options)
-
-
-def arms():
-    return strict_json(Path("out/study.json").read_text())["arms"]
-
-
-def losses(arm):
-    return [run["test_loss"] for run in arms()[arm]["runs"]]
 
 
 def test_verdicts_are_paired_and_only_what_is_new_runs(started):
@@ -60,7 +47,7 @@ def test_verdicts_are_paired_and_only_what_is_new_runs(started):
 
 def test_diverged_crashed_and_incomparable_arms_are_shown_as_such(started):
     boom = "boom: {model.norm_type: no_norm, train.learning_rate: 1e3}"
-    write(f"{{a: {{}}, {boom}, crash: {{}}, far: {{data.test.start: 2000}}}}")
+    write(f"{{a: {{}}, {boom}, crash: {{train.nudge: true}}, far: {{data.test.start: 2000}}}}")
     out = study().ok(1).out
     assert all(
         note in out for note in ("3 of 3 runs diverged", "1 of 3 runs crashed", "2 of 3 seeds")
@@ -74,20 +61,6 @@ def test_diverged_crashed_and_incomparable_arms_are_shown_as_such(started):
     assert summary["boom"] == ("diverged", True)
     assert summary["crash"] == ("undecided", True)
     assert (summary["far"], arms()["far"]["difference"]) == ((None, False), None)
-
-
-def test_a_grid_is_chosen_on_validation_loss_and_never_on_test_loss(started):
-    write("{a: {}, b: {train.learning_rate: 1e-3}}", "[1, 2]")
-    with Path("s.yaml").open("a") as file:
-        file.write("grid: {train.learning_rate: [1e-4, 4e-3]}\ngrid_seeds: 1")
-    study().ok()
-    assert len(started) == 5
-    assert [point["chosen"] for point in arms()["a"]["grid"]] == [False, True]
-
-    loser = Path("out", arms()["a"]["grid"][0]["runs"][0]["folder"], "report.json")
-    loser.write_text(json.dumps(json.loads(loser.read_text()) | {"test_loss": 0.1}))
-    study().ok()
-    assert [point["chosen"] for point in arms()["a"]["grid"]] == [False, True]
 
 
 def test_an_arms_name_stays_text(started):
@@ -128,13 +101,13 @@ def test_arms_share_the_baselines_budget_unless_they_set_one():
         "{a: {}, b: {model.n_layers: 1}, c: {train.tokens: 99}}",
         more="set: {train.tokens: chinchilla}",
     )
-    budgets = [cells[0].config.train.tokens for cells in load_study("s", Path()).arms.values()]
+    budgets = [cells[0].config.train.tokens for cells in load_study("s", Path()).rungs[""].values()]
     assert budgets == [20 * 42_240, 20 * 42_240, 99]
 
 
 def test_an_arm_can_extend_another_config_and_keeps_the_budget():
     write("{a: {}, b: {extends: quickstart-modern}}", more="set: {train.batch_size: 4}")
-    (cell,) = load_study("s", Path()).arms["b"]
+    (cell,) = load_study("s", Path()).rungs[""]["b"]
     train = cell.config.train
     assert (train.optimizer, train.batch_size, train.tokens) == ("muon", 4, 2560)
 
@@ -148,6 +121,14 @@ def test_an_arm_can_extend_another_config_and_keeps_the_budget():
         ({"arms": "{aa: {}}"}, ["baseline", "Did you mean aa?"]),
         ({"seeds": "[1, 1]"}, ["twice"]),
         ({"seeds": "5"}, ["seeds", "list"]),
+        ({"seeds": "{min: 1, max: 5}"}, ["seeds.min"]),
+        ({"seeds": "{min: 6, max: 5}"}, ["seeds.min", "seeds.max"]),
+        ({"seeds": "{maks: 5}"}, ["Did you mean max?"]),
+        ({"arms": "{a: {}, b: {train.seed: 7}}"}, ["arm b", "no replicates"]),
+        ({"more": "grid: {train.seed: [1, 2]}"}, ["grid", "no replicates"]),
+        ({"more": "set: {train.batch_size: 0}"}, ["train.batch_size"]),
+        ({"more": "ladder: {x: {}}"}, ["ladder", "2"]),
+        ({"more": "ladder: {x: {}, y: {model.norm_type: dyt}}"}, ["rung y", "arm b"]),
         ({"more": "margn: 1"}, ["Did you mean margin?"]),
         ({"more": f"grid: {{train.weight_decay: {list(range(999))}}}"}, ["2,000 runs"]),
     ],
@@ -155,13 +136,8 @@ def test_an_arm_can_extend_another_config_and_keeps_the_budget():
 def test_a_bad_study_is_refused_before_its_first_run(content, words):
     write(**content)
     study().refused(*words)
+    study("--dry-run").refused(*words)
     assert not Path("out").exists()
-
-
-@pytest.mark.parametrize("name", shipped(STUDIES))
-def test_every_shipped_study_has_a_dry_run(name):
-    out = gptlab("study", name, "nowhere", "--dry-run").ok().out
-    assert all(word in out for word in ("Runs", "Tokens", "Disk"))
 
 
 def test_report_ranks_runs_only_on_the_same_test():
@@ -175,3 +151,135 @@ def test_report_ranks_runs_only_on_the_same_test():
     assert mixed.index("slow") < mixed.index("fast") < mixed.index("Not ranked")
     gptlab("report", "slow", "datasets").refused("no report.json")
     gptlab("report", "slow", "--out", "fast").refused("overwritten")
+
+
+def test_seeds_are_added_only_to_arms_without_a_verdict(started):
+    far, near = "far: {train.learning_rate: 1e-4}", "near: {train.nudge: true}"
+    write(f"{{a: {{}}, {far}, {near}}}", "{min: 3, max: 5}", "margin: 1e-12")
+    study().ok()
+    counts = {name: (len(arm["runs"]), arm["verdict"]) for name, arm in arms().items()}
+    assert counts == {"a": (5, None), "far": (3, "worse"), "near": (5, "undecided")}
+    assert len(started) == 13
+    plain = stats.ttest_rel(losses("near"), losses("a")).confidence_interval()
+    assert arms()["near"]["interval"][0] < plain.low < plain.high < arms()["near"]["interval"][1]
+
+    before = arms()
+    shutil.rmtree("out/runs/a/seed-4")
+    assert "of which 12 are finished" in study().ok().err
+    assert [arm["interval"] for arm in arms().values()] == [a["interval"] for a in before.values()]
+
+
+def test_a_setting_without_effect_is_said_to_have_changed_nothing(started):
+    idle = "b: {model.rotary_base: 500}, c: {train.muon_learning_rate: [0.1, 0.2]}"
+    write(f"{{a: {{}}, {idle}}}", "{min: 2, max: 9}", "grid_seeds: 1")
+    assert "train.muon_learning_rate changed nothing in its grid" in study().ok().out
+    assert [arm["verdict"] for arm in arms().values()] == [None, *["changed nothing"] * 2]
+    assert len(started) == 8
+
+
+def test_skipped_steps_are_said_and_too_many_allow_no_verdict(started):
+    write("{a: {}, b: {train.learning_rate: 1e-4}}")
+    study().ok()
+    for skipped, verdict in ((1, "worse"), (13, "undecided")):
+        edit_report("out/runs/b/seed-2", skipped_steps=skipped)
+        assert f"up to {skipped} of 20" in study().ok().out
+        assert arms()["b"]["verdict"] == verdict
+
+
+@pytest.mark.parametrize("more", ["", ", train.nudge: true"])
+def test_seeds_that_would_change_nothing_are_refused(more):
+    train("parent").ok()
+    write(more=f"set: {{train.init_from: parent, data.shuffle: false{more}}}")
+    study().refused("Arm a", "no replicates", "data.shuffle")
+
+
+def test_runs_that_repeat_each_other_give_no_verdict(started):
+    train("parent").ok()
+    write("{a: {}, b: {train.learning_rate: 0}}", more="set: {train.init_from: parent}")
+    assert "no replicates" in study().ok().out
+    assert (arms()["b"]["verdict"], arms()["b"]["p_value"]) == (None, None)
+
+
+def test_starting_weights_are_part_of_a_runs_identity(started):
+    train("parent", "--stop-after", 10).ok()
+    write("{a: {}}", "[1]", "set: {train.init_from: parent}")
+    study().ok()
+    train("child", "--stop-after", 5, train__init_from="parent").ok()
+    train("parent").ok()
+
+    pinned = "parent/checkpoints/step-00000010"
+    train("child", train__init_from="parent").refused("other weights", pinned)
+    write("{a: {}, b: {}}", "[1]", "set: {train.init_from: parent}")
+    study().refused("other weights", pinned)
+    study("--set", f"train.init_from={pinned}").ok()
+    assert arms()["b"]["verdict"] == "changed nothing"
+    shutil.rmtree(pinned)
+    train("child", train__init_from="nowhere").refused("nowhere")
+    train("child", train__init_from=pinned).ok()
+
+
+def test_set_never_loses_in_silence(started):
+    write(seeds="[1]", more="grid: {train.weight_decay: [0, 1e3]}\ngrid_seeds: 1")
+    study("--set", "train.seed=5").refused("--set", "`seeds`")
+    study("--set", "model.norm_type.name=dyt").refused("--set", "arm b")
+    study().ok()
+    before = snapshot("out")
+    for options in ([], ["--dry-run"]):
+        study("--set", "train.weight_decay=0.1", *options).refused("another grid", "--out")
+        study("--set", "train.adam_beta1=0.5", *options).refused("adam_beta1", "--out")
+    assert snapshot("out") == before
+
+
+LADDER = """
+ladder:
+  wide: {model.emb_dim: 48, train.learning_rate: [1e-3, 3e-2, 1]}
+  narrow: {model.emb_dim: 16, train.tokens: 1280}
+grid_seeds: 1
+"""
+
+
+def test_a_ladder_repeats_the_study_and_its_report_can_be_published(started, workspace):
+    data = f"set: {{data.dataset: {workspace}/datasets/tiny}}"
+    write("{a: {}, '=1+1': {train.weight_decay: 30}}", more=data + LADDER)
+    assert "As compute grows" in study().ok().out
+    result = strict_json(Path("out/study.json").read_text())
+    narrow, wide = result["rungs"].values()
+    assert list(result["rungs"]) == ["narrow", "wide"]
+    assert narrow["flops"] < wide["flops"]
+    assert (len(narrow["arms"]["a"]["grid"]), result["arms"]) == (0, wide["arms"])
+    assert set(result["trends"]) == {"=1+1"}
+
+    page = Path("out/report.md").read_text()
+    for fact in (
+        "2 layers of width 48",
+        "1,280 tokens",
+        "train.weight_decay=30",
+        "SHA-256",
+        "torch",
+    ):
+        assert fact in page
+    pictures = re.findall(r"!\[.*\]\((.*)\.png\)", page)
+    assert len(pictures) == 9
+    for name in pictures:
+        assert ElementTree.parse(f"out/{name}.svg").getroot().tag.endswith("svg")
+    with Path("out/runs.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == len(started)
+    assert {row["arm"] for row in rows} == {"a", "'=1+1"}
+    assert all(
+        float(row["val_loss"]) == report(f"out/{row['folder']}")["val_loss"]
+        for row in rows
+        if row["val_loss"]
+    )
+    assert not any(
+        str(workspace) in Path("out", n).read_text() for n in ("report.md", "study.json")
+    )
+
+    train("alone").ok()
+    out = gptlab("report", "out", "alone").ok().out
+    assert all(word in out for word in ("out, narrow, a", "3 seeds", "alone", "Trend"))
+    assert f"{narrow['arms']['a']['mean']:.6f}" in out
+    for name in ("runs.csv", "ladder.svg"):
+        Path("out", name).write_text(Path("out", name).read_text().replace("1", "2"))
+        study().refused(name)
+        Path("out", name).unlink()

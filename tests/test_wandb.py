@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.processes import Forked, free_port
 from support.runs import metrics, report, train, train_args
+from support.studies import write
 
 
 @pytest.fixture
@@ -72,3 +73,11 @@ def test_it_is_off_by_default_and_never_fails_a_run(env):
     result = Forked(*train_args("run", wandb__project="no/slashes"), env=env).wait().ok()
     assert "wandb failed" in result.err
     assert report("run")["status"] == "completed"
+
+
+def test_a_studys_runs_are_grouped_and_named_by_arm_and_seed(env):
+    write("{a: {}}", "[7]", "set: {wandb.project: p}")
+    Forked("study", "s", "datasets", env=env).wait().ok()
+    (log,) = Path("studies/s/runs/a/seed-7/wandb").glob("offline-*/*.wandb")
+    run = next(record.run for record in records(log) if record.HasField("run"))
+    assert (run.run_group, run.job_type, run.display_name) == ("s", "a", "a, seed 7")

@@ -5,8 +5,7 @@ set:
   data.validation.tokens: 32_768
   data.test: {start: 140_000, tokens: 65_536}
 seeds: [1, 2, 3, 4, 5]
-grid_seeds: 1
 baseline: reference
 arms:
-  reference: {train.tokens: 921_600, train.learning_rate: [2e-3, 4e-3, 8e-3]}
+  reference: {train.tokens: 921_600, train.learning_rate: 4e-3}
   modern: {extends: quickstart-modern, train.tokens: 307_200}
