@@ -1,21 +1,32 @@
-"""Rate and memory of `gptlab prepare`, against bare tiktoken: python benchmarks/prepare.py TEXT"""
+"""Rate and memory of `gptlab prepare`, on 1 GB in each format: prepare.py TEXT [FORMAT...]"""
 
-import itertools
+import io
 import json
 import os
+import shutil
 import sys
+import tarfile
 import tempfile
 import time
+import zipfile
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, cycle, islice
 from pathlib import Path
 
+import pyarrow.ipc
+import pyarrow.parquet
 import tiktoken
 from measure import gptlab
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from gpt.data.tokenizer import load_tokenizer
+from gpt import files
+from gpt.data.readers.file import zstd
+from gpt.data.tokenizer import END_OF_TEXT, load_tokenizer
 
 DOCUMENT_CHARACTERS = 4000  # about a web page
+DOCUMENTS = 10**9 // DOCUMENT_CHARACTERS
+KINDS = ["txt", "stories", "jsonl", "json", "tsv", "parquet", "arrow", "zip", "tar.gz", "jsonl.zst"]
 
 
 def bare_rate(documents: list[str]) -> float:
@@ -32,22 +43,77 @@ def bare_rate(documents: list[str]) -> float:
     return tokens / (time.perf_counter() - started)
 
 
-def main(text: str, folder: Path) -> None:
+def write_corpus(path: Path, documents: Iterator[str]) -> None:
+    """In the format that the name says."""
+    records = (json.dumps({"text": text}) for text in documents)
+    match path.name.partition(".")[2]:
+        case "txt":
+            write_lines(path, documents)
+        case "stories":
+            write_lines(path, (f"{text}\n{END_OF_TEXT}\n" for text in documents))
+        case "jsonl":
+            write_lines(path, (f"{record}\n" for record in records))
+        case "json":
+            write_lines(path, chain("[", [next(records)], (f",{r}" for r in records), "]"))
+        case "tsv":
+            rows = (f"1\t{text.translate({9: 32, 10: 32})}\n" for text in documents)
+            write_lines(path, chain(["id\ttext\n"], rows))
+        case "jsonl.zst":
+            window: dict[int, int] = {zstd.CompressionParameter.window_log: 31}
+            with zstd.open(path, "wt", options=window) as packed:
+                packed.writelines(f"{record}\n" for record in records)
+        case "zip":
+            with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as zipped:
+                for number, batch in enumerate(batches(records)):
+                    zipped.writestr(f"{number}.jsonl", "\n".join(batch))
+        case "tar.gz":
+            with tarfile.open(path, "w:gz", compresslevel=1) as tar:
+                for number, batch in enumerate(batches(records)):
+                    content, info = "\n".join(batch).encode(), tarfile.TarInfo(f"{number}.jsonl")
+                    info.size = len(content)
+                    tar.addfile(info, io.BytesIO(content))
+        case kind:
+            schema = pyarrow.schema({"text": "binary" if kind == "parquet" else "string"})
+            writer = pyarrow.parquet.ParquetWriter if kind == "parquet" else pyarrow.ipc.new_stream
+            with writer(path, schema) as table:
+                for batch in batches(documents):
+                    table.write(pyarrow.table({"text": batch}, schema))
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with path.open("w") as file:
+        file.writelines(lines)
+
+
+def batches(texts: Iterator[str]) -> Iterator[list[str]]:
+    return iter(lambda: list(islice(texts, 1000)), [])
+
+
+def time_convert(tokens: Path, folder: Path) -> None:
+    started = time.perf_counter()
+    files.sync(Path(shutil.copyfile(tokens, folder / "copy")))
+    copying = time.perf_counter() - started
+    seconds, peak = gptlab("convert", "--train", tokens, "--out", folder / "new", "--overwrite")
+    size = tokens.stat().st_size / 1e6
+    print(f"convert, {size:,.0f} MB: {seconds:.1f} s (a copy: {copying:.1f} s), {peak:.0f} MiB")
+
+
+def main(text: str, folder: Path, kinds: list[str]) -> None:
     starts = range(0, len(text), DOCUMENT_CHARACTERS)
     documents = [text[start : start + DOCUMENT_CHARACTERS] for start in starts]
     bare = max(bare_rate(documents) for _ in range(3))
     print(f"bare tiktoken: {bare:,.0f} tokens/s")
-    for name, megabytes in itertools.product(["corpus.txt", "corpus.jsonl"], [100, 1000]):
-        count = megabytes * 10**6 // DOCUMENT_CHARACTERS
-        with (folder / name).open("w") as file:
-            for part in itertools.islice(itertools.cycle(documents), count):
-                file.write(part if name.endswith("txt") else json.dumps({"text": part}) + "\n")
-        seconds, peak = gptlab("prepare", folder / name, "--out", folder / "out", "--overwrite")
+    for kind in kinds:
+        write_corpus(path := folder / f"corpus.{kind}", islice(cycle(documents), DOCUMENTS))
+        options = [f"--separator={END_OF_TEXT}"] if kind == "stories" else []
+        seconds, peak = gptlab("prepare", path, "--out", folder / "out", "--overwrite", *options)
+        path.unlink()
         record = json.loads((folder / "out/gptlab-dataset.json").read_text())
         rate = (record["train_tokens"] + record["validation_tokens"]) / seconds
-        print(f"{name}, {megabytes} MB: {rate:,.0f} tokens/s ({rate / bare:.0%}), {peak:.0f} MiB")
+        print(f"{kind}: {rate:,.0f} tokens/s ({rate / bare:.0%}), {peak:.0f} MiB", flush=True)
+    time_convert(folder / "out/train.safetensors", folder)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(sys.argv[1]).read_text(), Path(temporary))
+        main(Path(sys.argv[1]).read_text(), Path(temporary), sys.argv[2:] or KINDS)

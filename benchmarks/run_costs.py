@@ -12,7 +12,7 @@ from typing import Any
 from measure import gptlab
 
 import gpt
-from gpt.data.prepare import TRAIN_FILE, VALIDATION_FILE
+from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import token_writer
 from gpt.training import run
 from gpt.training.loop import bursts

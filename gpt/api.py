@@ -14,6 +14,7 @@ from gpt.config.loading import (
     tree_settings,
 )
 from gpt.config.shipped import STUDIES, name_of
+from gpt.data.documents import ReadOptions
 from gpt.errors import UserError
 from gpt.files import check_name
 from gpt.inference.loading import LoadedModel, load_model
@@ -73,15 +74,17 @@ def evaluate(
     device: str = "auto",
     precision: str | None = None,
     trust_code: bool = False,
+    **reading: Any,
 ) -> Evaluation:
-    """Measure a model's loss on a dataset's held-out tokens, as `gptlab eval` does."""
+    """Measure a model's loss on a dataset's held-out tokens or on text, as `gptlab eval` does."""
     loaded = model if isinstance(model, LoadedModel) else load(model, trust_code=trust_code)
     home = loaded.model.device
     try:
         with own_settings():
             return evaluate_model(
                 loaded,
-                Path(dataset),
+                [str(dataset)],
+                ReadOptions(**reading),
                 like=Path(like) if like else None,
                 start=start,
                 tokens=tokens,

@@ -156,6 +156,12 @@ def check_name(path: Path) -> None:
         raise UserError(f"The name of {path} is not UTF-8. Rename it, or choose another.")
 
 
+def check_can_make(folder: Path) -> None:
+    home = next(path for path in [folder.absolute(), *folder.absolute().parents] if path.exists())
+    if not home.is_dir() or not os.access(home, os.W_OK):
+        raise UserError(f"{home} is no folder that you can write in. Choose another than {folder}.")
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gptlab")  # noqa: PTH111
 

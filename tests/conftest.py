@@ -11,8 +11,7 @@ from support import processes
 from support.hub import serve_hub
 from support.processes import gptlab
 
-from gpt.data.documents import Source
-from gpt.data.prepare import prepare
+from gpt.data.builtin import write_fixed
 from gpt.data.tokenizer import load_tokenizer
 from gpt.model.registry import USERS_PARTS
 from gpt.records import charts
@@ -52,8 +51,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def datasets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("datasets")
-    source = Source("topics", lambda: ([text] for text in topics.values()))
-    prepare([source], folder / "tiny", load_tokenizer("bytes"), validation_fraction=0.05)
+    write_fixed(list(topics.values()), folder / "tiny", load_tokenizer("bytes"), 0.05)
     return folder
 
 

@@ -1,143 +1,25 @@
-"""gptlab prepare, on files as people save them."""
+"""gptlab prepare: its tokens, its split and its output."""
 
-import bz2
-import csv
-import gzip
-import io
-import json
-import lzma
 import os
 import random
-import re
 import signal
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
-from safetensors.numpy import load_file
 from support.hub import Repo
 from support.processes import Forked, gptlab
+from support.texts import TEXTS, documents, json_lines, parquet, prepare, tokens
 
 from gpt.data import pieces, spool
 from gpt.data.tokenizer import GPT2_REPO, GPT2_REVISION, gpt2_file
 
-TEXTS = ["One, two;\n\n“three”", 'Say "hi"\tto 世界 🙂', "a <|endoftext|> stays text"]
 MANY = [f"{number} {text[:700]}" for number in range(8) for text in topics.values()]
-
-
-def prepare(*args, out="out", fraction=0):
-    return gptlab(
-        "prepare", "--tokenizer=bytes", f"--validation-fraction={fraction}", "--out", out, *args
-    )
-
-
-def tokens(side="train", out="out"):
-    return load_file(f"{out}/{side}.safetensors")["tokens"]
-
-
-def documents(side="train", out="out"):
-    ids = tokens(side, out)
-    parts = np.split(ids, np.flatnonzero(ids == 256) + 1)
-    return [bytes(part[part < 256].tolist()).decode() for part in parts if len(part)]
 
 
 def contents(out):
     return {path.name: path.read_bytes() for path in Path(out).iterdir()}
-
-
-def json_lines(texts, key="text"):
-    return "".join(json.dumps({"id": 1, key: text}) + "\n" for text in texts).encode()
-
-
-def table(header=("id", "text"), **dialect):
-    writer = csv.writer(file := io.StringIO(), **dialect)
-    writer.writerows([header, *enumerate(TEXTS)])
-    return file.getvalue().encode()
-
-
-def parquet(texts, key="text"):
-    pyarrow.parquet.write_table(pyarrow.table({key: texts}), file := io.BytesIO())
-    return file.getvalue()
-
-
-def windows(content):
-    return b"\xef\xbb\xbf" + content.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
-
-
-SAVED = {
-    "clean.jsonl": json_lines(TEXTS),
-    "windows.JSONL": windows(json_lines(TEXTS, "Text").replace(b"}\n", b"}\n\n")),
-    "a.jsonl.gz": gzip.compress(json_lines(TEXTS)),
-    "a.jsonl.bz2": bz2.compress(json_lines(TEXTS)),
-    "a.csv.xz": lzma.compress(table()),
-    "a.jsonl.zst": pyarrow.compress(json_lines(TEXTS), "zstd", asbytes=True),
-    "clean.csv": table(),
-    "excel.csv": windows(table(("ID", "Text"), delimiter=";")) + b";\r\n\r\n",
-    "titled.csv": b"My notes, exported\n\n" + table(),
-    "typed.csv": re.sub(rb"(?m)^(id|\d),", rb"\1, ", table()),
-    "a.tsv": table(delimiter="\t"),
-    "a.parquet": parquet(TEXTS, "Text"),
-}
-
-
-@pytest.mark.parametrize("name", SAVED)
-def test_every_format_gives_the_same_documents(name):
-    Path(name).write_bytes(SAVED[name])
-    prepare(name).ok()
-    assert documents() == TEXTS
-
-
-@pytest.mark.parametrize("sources", [["notes"], ["notes/**/*.txt"], ["notes", "notes/0.txt"]])
-def test_folders_and_globs_give_a_document_per_file(sources):
-    Path("notes/deeper").mkdir(parents=True)
-    for name, text in zip(["0.txt", "1.txt", "deeper/2.txt"], TEXTS):
-        Path("notes", name).write_bytes(windows(text.encode()))
-    Path("notes/.DS_Store").write_bytes(b"\0")
-    Path("notes/photo.jpg").write_bytes(b"\xff\xd8")
-    result = prepare(*sources).ok()
-    assert documents() == TEXTS
-    assert ("photo.jpg" in result.err) == ("notes" in sources)
-
-
-def test_empty_documents_are_counted_in_the_record():
-    Path("a.jsonl").write_bytes(json_lines([None, "", "abc", " \n"]))
-    prepare("a.jsonl").ok()
-    record = json.loads(Path("out/gptlab-dataset.json").read_text())
-    facts = {"tokenizer": "bytes", "sources": ["a.jsonl"], "documents": 1, "empty_documents": 3}
-    assert (facts | {"train_tokens": 4, "validation_tokens": 0}).items() <= record.items()
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("a.txt", b"fine\ncaf\xe9", ["line 2", "--encoding"]),
-        ("a.txt", "wide".encode("utf-16"), ["--encoding"]),
-        ("a.jsonl", b'{"text": "a"}\n{"text": ', ["line 2", "broken JSON"]),
-        ("a.jsonl", b'{"body": "a", "id": 1}', ["'body', 'id'", "--text-column"]),
-        ("a.jsonl", b'{"text": 5}', ["line 1", "--text-column"]),
-        ("a.jsonl", b'{"text": "\\ud800"}', ["line 1", "surrogate"]),
-        ("a.csv", b"id,body\n1,a", ["'id', 'body'", "--text-column"]),
-        ("a.csv", b"id,text\n1,a, b", ["line 2", "quotes"]),
-        ("a.csv", b'id,text\n1,"open\n2,b', ["line 2", "quote"]),
-        ("a.parquet", parquet(["a"], "body"), ["'body'", "--text-column"]),
-        ("a.parquet", b"PAR1", ["Cannot read"]),
-        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], ["Cannot read"]),
-    ],
-    ids=lambda value: "" if isinstance(value, bytes) else None,
-)
-def test_bad_input_names_the_place_and_the_remedy_and_leaves_no_dataset(name, content, words):
-    Path(name).write_bytes(content)
-    prepare(name).refused(name, *words)
-    assert not Path("out").exists()
-
-
-def test_the_remedies_work():
-    Path("a.csv").write_bytes("id,body\n1,café".encode("cp1252"))
-    prepare("a.csv", "--encoding", "cp1252", "--text-column", "body").ok()
-    assert documents() == ["café"]
 
 
 @pytest.fixture(scope="module")
@@ -181,13 +63,47 @@ def test_workers_change_nothing_and_equal_documents_stay_on_one_side():
     assert len(tokens("validation")) / len(tokens()) == pytest.approx(1 / 9, 0.02)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
-def test_a_few_documents_still_give_a_usable_split(count):
-    texts = [letter * 10_000 for letter in "abc"[:count]]
-    Path("a.jsonl").write_bytes(json_lines(texts))
+def words(letters, length, rng):
+    return "".join(rng.choices(letters, k=length))
+
+
+def share_of(letters, ids):
+    return np.isin(ids, list(letters.encode())).mean()
+
+
+@pytest.mark.parametrize("sizes", [[400_000], [370_000, 130_000], [200_000] * 3])
+def test_of_a_few_books_a_little_of_each_is_held_out(sizes):
+    rng, alphabets = random.Random(0), ["ab ", "cd.", "ef,"]
+    Path("a.jsonl").write_bytes(json_lines(map(words, alphabets, sizes, [rng] * 3)))
+    prepare("a.jsonl", fraction=0.01).ok()
+    assert len(tokens()) + len(tokens("validation")) == sum(sizes) + len(sizes)
+    assert len(tokens("validation")) / sum(sizes) == pytest.approx(0.01, 0.05)
+    for letters, size in zip(alphabets, sizes):
+        assert share_of(letters, tokens()) == pytest.approx(size / sum(sizes), 0.02)
+        assert share_of(letters, tokens("validation")) > 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_sides_and_both_slices_resemble_the_corpus(seed):
+    rng = random.Random(seed)
+    books = [words("abc ", rng.randint(40_000, 120_000), rng) for _ in range(30)]
+    logs = [words("0123", 200, rng) for _ in range(3000)]
+    Path("a.jsonl").write_bytes(json_lines(books + logs))
+    prepare("a.jsonl", fraction=0.03).ok()
+    whole = 600_000 / sum(map(len, books + logs))
+    for ids in (tokens(), *np.array_split(tokens("validation"), 2)):
+        assert share_of("0123", ids) == pytest.approx(whole, abs=0.08)
+
+
+@pytest.mark.parametrize(("count", "length"), [(1, 50_000), (1, 51_199), (40, 2000), (999, 99)])
+def test_texts_that_differ_in_their_last_line_end_land_on_one_side(count, length):
+    texts = [words("abcdefgh ", length, random.Random(n)) for n in range(count)]
+    Path("a.jsonl").write_bytes(json_lines(texts + [text + "\r\n" for text in texts]))
     prepare("a.jsonl", fraction=0.1).ok()
-    assert len(tokens()) + len(tokens("validation")) == 10_001 * count
-    assert 0.05 <= len(tokens("validation")) / (10_001 * count) <= 0.4
+    trained, held = (tokens(side).astype(np.uint8).tobytes() for side in ("train", "validation"))
+    stretches = [held[start : start + 40] for start in range(0, len(held) - 40, 40)]
+    assert len(stretches) > 200
+    assert not any(stretch in trained for stretch in stretches)
 
 
 def test_a_dataset_is_replaced_only_when_asked_and_other_files_never():
@@ -213,10 +129,10 @@ def die_after_the_second_save():
     spool.SECONDS_BETWEEN_SAVES, spool._save = 0, counted
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
-def test_a_killed_job_continues_to_the_same_bytes(name):
-    Path(name).write_bytes(json_lines(MANY * 4))
-    command = ["prepare", name, "--tokenizer=bytes", "--out"]
+@pytest.mark.parametrize("kind", ["jsonl", "text"])
+def test_a_killed_job_continues_to_the_same_bytes(kind):
+    Path(name := "corpus").write_bytes(json_lines(MANY * 4))
+    command = ["prepare", name, "--tokenizer=bytes", f"--format={kind}", "--out"]
     gptlab(*command, "unbroken").ok()
     Forked(*command, "out", before=die_after_the_second_save).wait().ok(-signal.SIGKILL)
     assert not Path("out").exists()

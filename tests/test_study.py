@@ -110,6 +110,7 @@ def test_an_arm_can_extend_another_config_and_keeps_the_budget():
     (cell,) = load_study("s", Path()).rungs[""]["b"]
     train = cell.config.train
     assert (train.optimizer, train.batch_size, train.tokens) == ("muon", 4, 2560)
+    assert "not its config's 512,000" in study("--dry-run").ok().err
 
 
 @pytest.mark.parametrize(
@@ -129,6 +130,9 @@ def test_an_arm_can_extend_another_config_and_keeps_the_budget():
         ({"more": "set: {train.batch_size: 0}"}, ["train.batch_size"]),
         ({"more": "ladder: {x: {}}"}, ["ladder", "2"]),
         ({"more": "ladder: {x: {}, y: {model.norm_type: dyt}}"}, ["rung y", "arm b"]),
+        ({"more": "ladder: {x: {}, y: {train.adam_beta1: 0}}"}, ["same compute"]),
+        ({"more": "grid: {train.learning_rate: [2e-3, 0.002]}"}, ["once"]),
+        ({"more": "grid: {model.context_length: [8, 16]}"}, ["contexts"]),
         ({"more": "margn: 1"}, ["Did you mean margin?"]),
         ({"more": f"grid: {{train.weight_decay: {list(range(999))}}}"}, ["2,000 runs"]),
     ],
@@ -251,7 +255,7 @@ def test_a_ladder_repeats_the_study_and_its_report_can_be_published(started, wor
 
     page = Path("out/report.md").read_text()
     for fact in (
-        "2 layers of width 48",
+        "depth 2, width 48",
         "1,280 tokens",
         "train.weight_decay=30",
         "SHA-256",
@@ -283,3 +287,6 @@ def test_a_ladder_repeats_the_study_and_its_report_can_be_published(started, wor
         Path("out", name).write_text(Path("out", name).read_text().replace("1", "2"))
         study().refused(name)
         Path("out", name).unlink()
+    write("{a: {}}", more=data + LADDER)
+    study().ok()
+    assert not [*Path("out").glob("ladder.*"), *Path("out").rglob("differences.*")]

@@ -82,7 +82,7 @@ def test_a_file_of_more_than_four_billion_tokens():
     file = TokenFile.open(Path("huge"), 257)
     assert (len(file), file.count_sequences(16)) == (count, 2**28 + 100)
     config = load_config("tiny", ["data.shuffle=false", "train.batch_size=4"])
-    assert batch_at(2**26 + 25, file, config, range(4))[-1].tolist() == list(range(1, 18))
+    assert batch_at(2**26 + 25, [file], config, range(4))[-1].tolist() == list(range(1, 18))
     assert len(file.fingerprint()) == 32
 
 
@@ -99,7 +99,7 @@ def test_each_epoch_visits_every_sequence_once_in_an_order_of_its_own():
 
     def order(*overrides):
         config = load_config("tiny", overrides)
-        batches = [batch_at(step, file, config, range(8)) for step in range(1, 6)]
+        batches = [batch_at(step, [file], config, range(8)) for step in range(1, 6)]
         return (np.concatenate(batches)[:, 0] // 16).tolist()
 
     assert order("data.shuffle=false") == 2 * list(range(20))

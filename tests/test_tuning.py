@@ -76,7 +76,9 @@ def test_a_point_is_chosen_by_validation_loss_on_seeds_that_are_not_tested(start
     assert {run["seed"] for point in points for run in point["runs"]} == {1002}
 
     edit_report(f"out/{points[0]['runs'][0]['folder']}", test_loss=0.1)
+    Path("s.yaml").write_text(Path("s.yaml").read_text().replace("1e-2", "0.01"))
     study().ok()
+    assert len(started) == 7
     assert [point["chosen"] for point in arms()["a"]["grid"]] == [False, True, False]
 
 

@@ -15,7 +15,7 @@ from gpt.cli.bench import bench
 from gpt.cli.configs import configs
 from gpt.cli.gpus import gpus
 from gpt.cli.models import evaluate, export, sample, upload
-from gpt.cli.prepare import prepare
+from gpt.cli.prepare import convert, prepare
 from gpt.cli.studies import report, study
 from gpt.cli.train import train
 from gpt.console import printable, say
@@ -28,6 +28,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     commands=[
         train,
         prepare,
+        convert,
         evaluate,
         sample,
         export,

@@ -27,7 +27,7 @@ set_option = click.option(
     "overrides",
     metavar="KEY=VALUE",
     multiple=True,
-    help="Override a setting, as in train.seed=1. Repeatable.",
+    help="Override a setting, as in train.tokens=1e6. Repeatable.",
 )
 
 trust_option = click.option(

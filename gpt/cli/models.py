@@ -6,7 +6,9 @@ from pathlib import Path
 import click
 
 from gpt.cli.common import FOLDER, Number, Whole, echo, echo_fields, json_option, trust_option
+from gpt.cli.reading import read_options
 from gpt.console import printable
+from gpt.data.documents import ReadOptions
 from gpt.errors import UserError
 
 MODEL_HELP = (
@@ -21,7 +23,7 @@ device_option = click.option(
 
 @click.command("eval", epilog=MODEL_HELP)
 @click.argument("model")
-@click.argument("folder", metavar="DIR", type=click.Path(exists=True, path_type=Path))
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option(
     "--start",
     "--offset",
@@ -38,9 +40,11 @@ device_option = click.option(
 )
 @json_option
 @trust_option
+@read_options
 def evaluate(
     model: str,
-    folder: Path,
+    sources: tuple[str, ...],
+    reading: ReadOptions,
     start: int | None,
     tokens: int | None,
     like: Path | None,
@@ -49,16 +53,24 @@ def evaluate(
     as_json: bool,
     trust_code: bool,
 ) -> None:
-    """Measure a model's loss on held-out tokens.
+    """Measure a model's loss on held-out tokens or on text.
 
-    It takes the test slice of the dataset in DIR, alone or under torchrun.
+    Of a dataset's folder it takes the test slice, and of any SOURCE that `gptlab prepare` reads all
+    the text. It runs alone or under torchrun.
     """
     from gpt.inference.loading import load_model
     from gpt.training.evaluate import evaluate_model
 
     loaded = load_model(model, trust_code=trust_code)
     result = evaluate_model(
-        loaded, folder, like=like, start=start, tokens=tokens, device=device, precision=precision
+        loaded,
+        sources,
+        reading,
+        like=like,
+        start=start,
+        tokens=tokens,
+        device=device,
+        precision=precision,
     )
     if os.environ.get("RANK", "0") != "0":
         return

@@ -17,6 +17,7 @@ from gpt.config.yaml_file import parse_yaml, read_yaml
 from gpt.errors import UserError, suggest
 
 MAX_EXTENDS = 16
+MIXTURE_KEY = "data.dataset"  # under which the keys are names, with their own case and dots
 
 Stored = TypeVar("Stored", bound=Section)
 
@@ -81,7 +82,7 @@ def flatten(tree: Mapping[str, Any], origin: str, folder: Path = Path()) -> list
     def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[Setting]:
         for name, value in tree.items():
             key = prefix + name.strip().lower()
-            if isinstance(value, Mapping):
+            if isinstance(value, Mapping) and key != MIXTURE_KEY:
                 yield from leaves(value, f"{key}.")
             elif value is not None or key not in Config.model_fields:  # an empty section is fine
                 yield Setting(key, str(value) if isinstance(value, Path) else value, origin)
@@ -141,6 +142,8 @@ def build_config(settings: list[Setting]) -> Config:
             misplaced = [k for k in known if k.split(".")[-1] == key.split(".")[-1]]
             hint = suggest(key, [*known, "extends"])
             hint = f"Did you mean {' or '.join(misplaced)}?" if misplaced else hint
+            if key.startswith(f"{MIXTURE_KEY}."):
+                hint = f"Give the whole mixture, as in {MIXTURE_KEY}={{fineweb: 3, wiki: 1}}."
             raise UserError(f"{origin}: unknown key {key}. {hint}")
         *sections, name = key.split(".")
         branch = tree
@@ -178,6 +181,8 @@ def complaint(error: ValidationError) -> tuple[str, str]:
     rule = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if first["type"] in ("model_type", "dict_type"):
         rule = "should hold keys of its own, indented below it"
+    if first["type"] == "too_short":
+        rule = f"should have at least {first['ctx']['min_length']} in it"
     given = "empty" if first["input"] is None else f"{first['input']!r:.60}"
     return key, f"{key} is {given}, but {rule}."
 

@@ -11,6 +11,8 @@ from gpt.config.values import (
     Budget,
     Count,
     CountOrAuto,
+    Datasets,
+    Names,
     NotNegative,
     Part,
     Positive,
@@ -145,8 +147,8 @@ class Slice(Section):
 
 
 class DataConfig(Section):
-    dataset: Annotated[str, Field(min_length=1), FREE] = "gpjt/fineweb-gpt2-tokens"
-    """The folder `DATASETS/<dataset>`. A Hub id is downloaded there."""
+    dataset: Annotated[Datasets, FREE] = "gpjt/fineweb-gpt2-tokens"
+    """The folder `DATASETS/<dataset>`, or a [mixture](data.md#mixtures). A Hub id is downloaded."""
     tokenizer: Annotated[Literal["gpt2", "bytes"], AnyCase] = "gpt2"
     """What made the token files: `gpt2`, or `bytes` (ids 0-255, and 256 for end of text)."""
     shuffle: bool = True
@@ -157,6 +159,13 @@ class DataConfig(Section):
     """Measured at each checkpoint. Left out: up to 1,000,000 tokens of the file's first half."""
     test: Slice | None = None
     """Measured at the end. Left out: up to 19,660,800 tokens of the file's second half."""
+    test_sets: Annotated[Names, FREE] = ()
+    """More datasets to [measure a test loss on](data.md#more-test-sets)."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """By dataset. The first one's validation file is the run's."""
+        return {self.dataset: 1} if isinstance(self.dataset, str) else dict(self.dataset)
 
 
 class TrainConfig(Section):

@@ -1,5 +1,6 @@
 """The kinds of value in a config, each accepting the ways in which people type it."""
 
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal
 
@@ -63,6 +64,26 @@ def _write_choice(choice: Choice) -> Any:
     return {"name": name, **to_jsonable_python(choice.options)} if choice.options else name
 
 
+def _read_datasets(value: Any) -> str | tuple[tuple[str, float], ...]:
+    if isinstance(value, str) and value:
+        return value
+    with suppress(ValueError, TypeError):
+        weights = TypeAdapter(dict[Name, Weight]).validate_python(
+            dict(value) if isinstance(value, tuple) else value
+        )
+        if sum(weights.values()) > 0:
+            return tuple(weights.items()) if len(weights) > 1 else next(iter(weights))
+    raise ValueError("should be a name, or names with their weights, as in {fineweb: 3, wiki: 1}")
+
+
+def _write_datasets(value: Any) -> Any:
+    return value if isinstance(value, str) else dict(value)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else () if value is None else value
+
+
 AnyCase = BeforeValidator(_lower)
 Part = Annotated[Choice, PlainValidator(Choice.read), PlainSerializer(_write_choice)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
@@ -74,3 +95,11 @@ ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
 Budget = Annotated[Literal["chinchilla"] | int, _word_or_count("chinchilla", "3.2e9")]
 CountOrAuto = Annotated[Literal["auto"] | int, _word_or_count("auto", "12")]
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed), PlainSerializer(list)]
+Weight = Annotated[float, Field(ge=0, le=1e18)]
+Datasets = Annotated[
+    str | tuple[tuple[str, float], ...],
+    PlainValidator(_read_datasets),
+    PlainSerializer(_write_datasets),
+]

@@ -1,26 +1,28 @@
 """Which sequences a step trains on. That follows from the step alone, so there is no state."""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpt.config import Config
+from gpt.data.mixture import Indices, deal
 from gpt.data.token_file import TokenFile
 
-Indices = NDArray[np.int64]
 
-
-def batch_at(step: int, file: TokenFile, config: Config, rows: range) -> Indices:
+def batch_at(step: int, files: Sequence[TokenFile], config: Config, rows: range) -> Indices:
     """Some rows of the global batch of `step` (from 1), each of context length + 1 tokens."""
-    length = config.model.context_length
-    count = file.count_sequences(length)
-    epochs, indices = np.divmod((step - 1) * config.train.batch_size + np.array(rows), count)
-    if config.data.shuffle:
-        for epoch in np.unique(epochs):
-            now = epochs == epoch
-            indices[now] = shuffled(indices[now], count, f"{config.train.seed}/{epoch}")
-    return file.sequences(indices, length)
+    length, weights = config.model.context_length, list(config.data.weights.values())
+    positions = (step - 1) * config.train.batch_size + np.array(rows)
+    batch = np.empty((len(rows), length + 1), np.int64)
+    for number, (file, (own, turns)) in enumerate(zip(files, deal(positions, weights))):
+        count = file.count_sequences(length)
+        epochs, indices = np.divmod(turns, count)
+        for epoch in np.unique(epochs) if config.data.shuffle else ():
+            key = f"{config.train.seed}/{epoch}" + (f"/{number}" if number else "")
+            indices[epochs == epoch] = shuffled(indices[epochs == epoch], count, key)
+        batch[own] = file.sequences(indices, length)
+    return batch
 
 
 def shuffled(indices: Indices, count: int, key: str) -> Indices:

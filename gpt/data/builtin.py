@@ -2,28 +2,49 @@
 
 import sysconfig
 import zlib
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 from gpt.console import say
-from gpt.data.documents import Document, Source
-from gpt.data.prepare import prepare
-from gpt.data.tokenizer import load_tokenizer
+from gpt.data.dataset_folder import new_dataset
+from gpt.data.tokenizer import Tokenizer, load_tokenizer
 
 BUILTIN_DATASETS = {"builtin-bytes": "bytes", "builtin-gpt2": "gpt2"}
 
 # Long modules are split, so that both halves of the validation file are a fair sample.
-LINES_PER_DOCUMENT = 100
+LINES_PER_DOCUMENT, HELD_OUT = 100, 0.04
 PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "multiprocessing", "xml")
 
 
 def prepare_builtin(tokenizer: str, folder: Path) -> None:
     say(f"Preparing {folder} from Python's own documentation and source")
-    source = Source("Python's documentation topics and standard library", _documents)
-    prepare([source], folder, load_tokenizer(tokenizer), validation_fraction=0.04)
+    write_fixed(_documents(), folder, load_tokenizer(tokenizer), HELD_OUT)
 
 
-def _documents() -> Iterator[Document]:
+def write_fixed(texts: list[str], folder: Path, tokenizer: Tokenizer, fraction: float) -> None:
+    """A split that never changes, unlike that of `prepare`.
+
+    Each machine makes the built-in datasets for itself, and a run needs the same tokens on all.
+    """
+    end = np.uint16(tokenizer.end_of_text)
+    documents = [np.append(tokenizer.encode(text), end).tobytes() for text in texts if text.strip()]
+    groups, sizes = [zlib.crc32(document) % 2**20 for document in documents], Counter[int]()
+    for group, document in zip(groups, documents):
+        sizes[group] += len(document)
+    held, room = set(), fraction * sizes.total()
+    for group, size in sorted(sizes.items()):
+        if size <= room:
+            held.add(group)
+            room -= size
+    with new_dataset(folder, tokenizer.name) as dataset:
+        for group, document in zip(groups, documents):
+            (dataset.validation if group in held else dataset.train).write(document)
+        dataset.record |= {"documents": len(documents), "validation_fraction": fraction}
+
+
+def _documents() -> list[str]:
     from pydoc_data.topics import topics
 
     library = Path(sysconfig.get_path("stdlib"))
@@ -36,5 +57,4 @@ def _documents() -> Iterator[Document]:
         for lines in (text.splitlines(keepends=True) for text in texts)
         for start in range(0, len(lines), LINES_PER_DOCUMENT)
     ]
-    for part in sorted(parts, key=lambda part: zlib.crc32(part.encode())):
-        yield [part]
+    return sorted(parts, key=lambda part: zlib.crc32(part.encode()))

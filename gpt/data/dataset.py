@@ -1,5 +1,6 @@
 """A run's dataset: fetch it if need be, open it, and refuse it if it cannot serve the config."""
 
+import itertools
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,10 @@ from gpt import files
 from gpt.config import Config, Slice
 from gpt.data.builtin import BUILTIN_DATASETS, prepare_builtin
 from gpt.data.checksums import full_checksum
+from gpt.data.dataset_folder import FORMAT_VERSION, RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
 from gpt.data.download import download, public_origin, remove_partials
-from gpt.data.prepare import FORMAT_VERSION, RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
-from gpt.data.token_file import TokenFile
+from gpt.data.mixture import counts
+from gpt.data.token_file import CONVERT_HINT, TokenFile
 from gpt.errors import UserError, check_format
 from gpt.hub_client import HUB_ID
 
@@ -19,54 +21,90 @@ DEFAULT_TEST_TOKENS = 19_660_800
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """Tokens to measure a loss on."""
+
+    file: TokenFile
+    part: Slice
+
+
+@dataclass(frozen=True)
 class TokenData:
-    train: TokenFile
-    held_out: TokenFile
-    validation: Slice
-    test: Slice
+    train: list[TokenFile]
+    """One for each dataset of the mixture."""
+    validation: HeldOut | None
+    """None, as is `test`, where the dataset holds nothing out."""
+    test: HeldOut | None
+    test_sets: dict[str, HeldOut]
     fingerprints: dict[str, str]
     checksums: dict[str, str]
-    hub_dataset: str | None
+    hub_datasets: list[str]
+
+
+def role(side: str, number: int) -> str:
+    """The key of a file's fingerprint. `number` is its dataset's place in the mixture, from 0."""
+    return f"{side} {number + 1}" if number else side
 
 
 def open_dataset(config: Config, datasets: Path, tokens_needed: int) -> TokenData:
-    folder = fetch(config.data.dataset, datasets)
-    tokenizer, length = config.data.tokenizer, config.model.context_length
-    train = open_tokens(folder / TRAIN_FILE, tokenizer, config.model.vocab_size)
-    held_out = open_tokens(folder / VALIDATION_FILE, tokenizer, config.model.vocab_size)
-    fingerprints = {"train": train.fingerprint(), "validation": held_out.fingerprint()}
+    data, length = config.data, config.model.context_length
+    folders = {name: fetch(name, datasets) for name in [*data.weights, *data.test_sets]}
+
+    def opened(name: str, file: str) -> TokenFile:
+        return open_tokens(folders[name] / file, data.tokenizer, config.model.vocab_size)
+
+    train = [opened(name, TRAIN_FILE) for name in data.weights]
+    held_out = opened(next(iter(data.weights)), VALIDATION_FILE)
+    used = {role("train", number): file for number, file in enumerate(train)}
+    used["validation"] = held_out
+    fingerprints = {key: file.fingerprint() for key, file in used.items()}
     _check_budget(train, config, tokens_needed)
 
-    validation = config.data.validation or default_validation(held_out)
-    test = config.data.test or default_test(held_out)
-    check_slice(held_out, validation, length, "data.validation")
-    check_slice(held_out, test, length, "data.test")
+    validation, test = _own_slices(held_out, config)
+    test_sets = {}
+    for name in data.test_sets:
+        file = opened(name, VALIDATION_FILE)
+        check_slice(file, default_test(file), length, f"The test set {name}")
+        test_sets[name] = HeldOut(file, default_test(file))
+    checksums = {key: full_checksum(file) for key, file in used.items()}
+    origins = list(filter(None, map(public_origin, folders.values())))
+    return TokenData(train, validation, test, test_sets, fingerprints, checksums, origins)
+
+
+def _own_slices(file: TokenFile, config: Config) -> tuple[HeldOut | None, HeldOut | None]:
+    if not len(file):  # whatever slices the config has inherited
+        return None, None
+    validation = config.data.validation or default_validation(file)
+    test = config.data.test or default_test(file)
+    check_slice(file, validation, config.model.context_length, "data.validation")
+    check_slice(file, test, config.model.context_length, "data.test")
     if validation.start < test.stop and test.start < validation.stop:
         raise UserError(
             f"data.validation (tokens {validation.start:,} to {validation.stop:,}) and data.test "
-            f"({test.start:,} to {test.stop:,}) overlap in {held_out.path}. Move or shorten one."
+            f"({test.start:,} to {test.stop:,}) overlap in {file.path}. Move or shorten one."
         )
-
-    checksums = {"train": full_checksum(train), "validation": full_checksum(held_out)}
-    origin = public_origin(folder)
-    return TokenData(train, held_out, validation, test, fingerprints, checksums, origin)
+    return HeldOut(file, validation), HeldOut(file, test)
 
 
 def check_held_out(data: TokenData) -> None:
     """For a new run. One that has begun is let finish."""
-    if data.checksums["train"] == data.checksums["validation"]:
-        raise UserError(
-            f"{data.train.path} and {data.held_out.path} hold the same tokens, so the test loss "
-            "would be of text that was trained on. Hold some out, as `gptlab prepare` does."
-        )
+    tests = [test.file for test in (data.test, *data.test_sets.values()) if test]
+    for train, test in itertools.product(data.train, tests):
+        if len(train) == len(test) and full_checksum(train) == full_checksum(test):
+            raise UserError(
+                f"{train.path} and {test.path} hold the same tokens, so the test loss would be of "
+                "text that was trained on. Hold some out, as `gptlab prepare` does."
+            )
 
 
-def find_dataset(datasets: Path, fingerprints: dict[str, str]) -> str | None:
-    """The name of a dataset in `datasets` that has these tokens."""
+def find_dataset(datasets: Path, fingerprints: dict[str, str], number: int) -> str | None:
+    """The name of a dataset in `datasets` that has the tokens of this place in a mixture."""
     for path in sorted([*datasets.glob(f"*/{TRAIN_FILE}"), *datasets.glob(f"*/*/{TRAIN_FILE}")]):
         pair = {"train": path, "validation": path.with_name(VALIDATION_FILE)}
+        wanted = {p: fingerprints.get(role(side, number)) for side, p in pair.items()}
         with suppress(UserError, OSError):
-            if {k: TokenFile.open(p, 2**16).fingerprint() for k, p in pair.items()} == fingerprints:
+            found = (TokenFile.open(p, 2**16).fingerprint() == f for p, f in wanted.items() if f)
+            if wanted[path] and all(found):
                 return str(path.parent.relative_to(datasets))
     return None
 
@@ -114,31 +152,40 @@ def check_slice(file: TokenFile, part: Slice, length: int, name: str) -> None:
     file.check_ids(part)
 
 
-def _check_budget(train: TokenFile, config: Config, needed: int) -> None:
+def _check_budget(files: list[TokenFile], config: Config, tokens: int) -> None:
     length, epochs = config.model.context_length, config.data.max_epochs
-    per_epoch = train.count_sequences(length) * length
-    if needed <= per_epoch * epochs:
-        return
-    remedies = ["bring more data"]
-    per_step = config.train.batch_size * length
-    if most := per_epoch * epochs // per_step * per_step:
-        remedies.append(f"lower train.tokens to {most}")
-    if per_epoch:
-        remedies.append(f"raise data.max_epochs to {-(-needed // per_epoch)}")
-    raise UserError(
-        f"{train.path} has too few tokens: {len(train):,}, and the run needs {needed:,} with "
-        f"data.max_epochs at {epochs}. You can {', or '.join(remedies)}."
-    )
+    shares = counts(tokens // length, list(config.data.weights.values()))
+    for file, needed in zip(files, shares):
+        if needed <= (per_epoch := file.count_sequences(length)) * epochs:
+            continue
+        remedies = ["bring more data" if len(files) == 1 else "lower its weight"]
+        per_step = config.train.batch_size * length
+        # In a mixture, a dataset can be a few sequences ahead of its share.
+        room = max(0, per_epoch * epochs - 2 * (len(files) - 1))
+        if most := room * tokens // needed // per_step * per_step:
+            remedies.append(f"lower train.tokens to {most}")
+        if per_epoch:
+            remedies.append(f"raise data.max_epochs to {-(-needed // per_epoch)}")
+        raise UserError(
+            f"{file.path} has too few tokens: {len(file):,}, and the run needs {needed * length:,} "
+            f"with data.max_epochs at {epochs}. You can {', or '.join(remedies)}."
+        )
 
 
 def is_there(folder: Path) -> bool:
     return (folder / TRAIN_FILE).exists() and (folder / VALIDATION_FILE).exists()
 
 
+def refuse_other_tokens(folder: Path) -> None:
+    if other := next((path for kind in ("bin", "npy") for path in folder.glob(f"*.{kind}")), None):
+        raise UserError(f"{folder} has {other.name}, and no {TRAIN_FILE}. {CONVERT_HINT}")
+
+
 def fetch(name: str, datasets: Path) -> Path:
     """The dataset's folder. Of the processes on a machine, one fills it while the rest wait."""
     folder, is_hub_id = datasets / name, HUB_ID.fullmatch(name)
     if not is_there(folder):
+        refuse_other_tokens(folder)
         if name not in BUILTIN_DATASETS and not is_hub_id:
             raise UserError(
                 f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "

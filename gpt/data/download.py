@@ -17,7 +17,8 @@ from typing import TypeVar
 
 from gpt import files
 from gpt.console import duration, progress, say, size
-from gpt.data.prepare import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
+from gpt.data.dataset_folder import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
+from gpt.data.token_file import CONVERT_HINT
 from gpt.errors import UserError
 from gpt.hub_client import hub_reason
 
@@ -125,7 +126,7 @@ def _list_files(repo: str) -> tuple[list[HubFile], bool]:
     if not {TRAIN_FILE, VALIDATION_FILE} <= entries.keys():
         raise UserError(
             f"The Hub dataset {repo} lacks {TRAIN_FILE} or {VALIDATION_FILE}. If it holds "
-            f"text, tokenise it with `gptlab prepare {repo} --out DIR`."
+            f"text, tokenise it with `gptlab prepare {repo} --out DIR`. {CONVERT_HINT}"
         )
     offered = []
     for entry in filter(None, map(entries.get, (RECORD_FILE, VALIDATION_FILE, TRAIN_FILE))):

@@ -1,121 +1,141 @@
-"""Turn the SOURCE arguments of `gptlab prepare` into a list of sources, in a fixed order."""
+"""Turn the SOURCE arguments of a command into a list of sources, in a fixed order."""
 
 import glob
-import re
+import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
 
 from gpt.console import say
-from gpt.data.documents import (
-    Document,
-    ReadOptions,
-    Source,
-    as_document,
-    find_column,
-    format_of,
-    read_documents,
-)
-from gpt.data.download import TIMEOUT_SECONDS
+from gpt.data import layout
+from gpt.data.documents import Document, ReadOptions, Source, UnreadableError
+from gpt.data.hub_text import hub_shards
+from gpt.data.readers import read_documents
+from gpt.data.readers.archives import ARCHIVES, members
+from gpt.data.readers.file import File, format_of
+from gpt.data.token_file import CONVERT_HINT
 from gpt.errors import UserError
-from gpt.hub_client import hub_reason, is_hub_id
-
-# Passed over, with a message, when they turn up inside a folder.
-NOT_TEXT = re.compile(
-    r"\.(png|jpe?g|gif|webp|ico|heic|pdf|docx?|xlsx?|pptx?|od[tsp]|zip|tar|tgz|7z|mp[34]|mov|wav"
-    r"|ttf|woff2?|pyc|so|db|bin|npy|pt|safetensors)"
-)
-
-
-@dataclass(frozen=True)
-class HubOptions:
-    subset: str | None = None
-    split: str = "train"
-    revision: str | None = None
+from gpt.hub_client import is_hub_id
 
 
 def find_sources(
-    names: Iterable[str], out: Path, options: ReadOptions, hub: HubOptions
-) -> list[Source]:
-    sources: dict[object, Source] = {}  # a file that is named twice is read once
+    names: Iterable[str], options: ReadOptions, out: Path | None = None
+) -> tuple[list[Source], list[str]]:
+    """Also returns the files that were skipped as unreadable. `out` is never read."""
+    search = _Search(options, out.resolve() if out else None)
     for name in names:
         # PTH207: Path.glob takes no absolute pattern.
-        matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
-        if matches:
-            for path in _files(sorted(map(Path, matches)), out.resolve()):
-                sources.setdefault(path.resolve(), _file_source(path, options))
+        if (path := Path("/dev/stdin" if name == "-" else name)).exists():
+            search.add(search.in_folder(path) if path.is_dir() else [path])
+        elif matches := sorted(map(Path, glob.glob(name, recursive=True))):  # noqa: PTH207
+            search.add(file for match in matches for file in search.below(match))
         elif is_hub_id(name):
-            sources |= {shard.name: shard for shard in _hub_shards(name, options, hub)}
+            search.sources |= {shard.name: shard for shard in hub_shards(name, options)}
         else:
             raise UserError(f"{name} matches no file or folder, and is not a Hub id (user/name).")
-    return list(sources.values())
+    search.tell_what_was_left_out()
+    return list(search.sources.values()), search.skipped
 
 
-def _files(paths: list[Path], out: Path) -> list[Path]:
-    """Folders are searched in depth, leaving out hidden files and our own output."""
-    found, passed_over, seen = [], [], {out}
+@dataclass
+class _Search:
+    options: ReadOptions
+    out: Path | None
+    sources: dict[object, Source] = field(default_factory=dict)
+    """A file that is named twice is read once."""
+    not_text: dict[PurePath, None] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
 
-    def search(folder: Path) -> None:
-        seen.add(folder.resolve())
-        for path in sorted(folder.iterdir()):
-            if path.name.startswith(".") or path.resolve() in seen:
-                continue
-            if path.is_dir():
-                search(path)
-            elif path.is_file() and not NOT_TEXT.fullmatch(format_of(path)):
-                found.append(path)
-            else:
-                passed_over.append(path)
+    def below(self, path: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+        """In depth, leaving out hidden files and our own output."""
+        seen = set() if seen is None else seen
+        if not path.is_dir():
+            yield from [path] if path.is_file() else []
+        elif path.resolve() not in seen and path.resolve() != self.out:
+            seen.add(path.resolve())
+            for child in sorted(path.iterdir()):
+                if not layout.is_hidden(PurePath(child.name)):
+                    yield from self.below(child, seen)
 
-    for path in paths:
-        if path.is_dir():
-            search(path)
-        else:
-            found.append(path)
-    if passed_over:
-        say(f"Files left out as not text: {len(passed_over)}, such as {passed_over[0]}")
-    return found
+    def in_folder(self, folder: Path) -> list[Path]:
+        if declared := layout.declared_files(folder, self.options):
+            return declared
+        paths = layout.without_scripts(folder, list(filter(self._is_text, self.below(folder))))
+        sizes: dict[PurePath, int] = {p.relative_to(folder): p.stat().st_size for p in paths}
+        return [folder / path for path in layout.data_files(sizes, folder, self.options.split)]
 
+    def add(self, paths: Iterable[Path]) -> None:
+        for path in filter(self._is_text, paths):
+            if path.resolve() not in self.sources and (source := self._source(path)):
+                self.sources[path.resolve()] = source
 
-def _file_source(path: Path, options: ReadOptions) -> Source:
-    stat = path.stat()
-    version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {options}"
-    # The name goes into the dataset's record, which may be shared, so it has no folders.
-    return Source(path.name, partial(read_documents, path, options), version)
+    def tell_what_was_left_out(self) -> None:
+        if not (example := next(iter(self.not_text), None)):
+            return
+        tokens = next((p for p in self.not_text if format_of(p) in layout.TOKEN_FORMATS), None)
+        hint = CONVERT_HINT if tokens else "Save it as text first."
+        if not self.sources:
+            raise UserError(f"{tokens or example} is not text, and there is nothing else. {hint}")
+        message = f"Files left out as not text: {len(self.not_text)}, such as {tokens or example}"
+        say(f"{message}. {hint}" if tokens else message)
 
+    def _is_text(self, path: PurePath) -> bool:
+        if not (is_text := layout.is_text(path)):
+            self.not_text[path] = None
+        return is_text
 
-def _hub_shards(repo: str, options: ReadOptions, hub: HubOptions) -> list[Source]:
-    """A source for each of the dataset's files, so that a job continues without those it has."""
-    import datasets
-    from huggingface_hub import HfApi
-
-    def failure(error: Exception) -> UserError:
-        return UserError(
-            f"{repo} is not a local path, and reading it from the Hub failed "
-            f"({hub_reason(error)}). Check the name, --subset, --split, --revision, the network "
-            "and, for a private dataset, `hf auth login`. Then run the same command again."
-        )
-
-    def documents(index: int, name: str) -> Iterator[Document]:
+    def _source(self, path: Path) -> Source | None:
+        file, stat, options = File(path, partial(path.open, "rb")), path.stat(), self.options
+        # A pipe can be read once, and may bring something else the next time.
+        state = (stat.st_size, stat.st_mtime_ns) if path.is_file() else uuid.uuid4()
         try:
-            rows: Any = stream.shard(stream.num_shards, index)
-            for number, row in enumerate(rows, 1):
-                where = f"{name}, row {number}"
-                yield as_document(row[find_column(row, options.text_column, where)], where)
-        except UserError:
-            raise
-        except Exception as error:
-            raise failure(error) from error
+            if file.format in ARCHIVES:
+                documents = partial(_read_members, file, self._chosen_members(file), options)
+            else:
+                documents = partial(read_documents, file, options)
+                if path.is_file():
+                    self._try_out(file)
+        except UnreadableError as error:
+            self._skip(file, error)
+            return None
+        # The name goes into the dataset's record, which may be shared, so it has no folders.
+        return Source(path.name, documents, f"{path.resolve()} {state} {options}")
 
-    try:
-        commit = HfApi().dataset_info(repo, revision=hub.revision, timeout=TIMEOUT_SECONDS).sha
-        stream = datasets.load_dataset(
-            repo, hub.subset, split=hub.split, revision=commit, streaming=True
-        )
-    except Exception as error:  # `datasets` has no common base for its errors
-        raise failure(error) from error
-    label = f"{repo}@{commit} {hub.subset or 'default'}/{hub.split}"
-    names = [f"{label} {i + 1}/{stream.num_shards}" for i in range(stream.num_shards)]
-    return [Source(name, partial(documents, i, name), str(options)) for i, name in enumerate(names)]
+    def _chosen_members(self, archive: File) -> set[str]:
+        sizes = {
+            member.name: member.size
+            for member in members(archive)
+            if not layout.is_hidden(member.name) and self._is_text(member.file.path)
+        }
+        if inner := next((name for name in sizes if format_of(name) in ARCHIVES), None):
+            raise UserError(
+                f"{archive} holds another archive, {inner}. Unpack the outer one first."
+            )
+        chosen = set(map(str, layout.data_files(sizes, archive, self.options.split)))
+        for member in members(archive) if self.options.skip_unreadable else ():
+            try:
+                if str(member.name) in chosen:
+                    self._try_out(member.file)
+            except UnreadableError as error:
+                chosen.remove(str(member.name))
+                self._skip(member.file, error)
+        return chosen
+
+    def _try_out(self, file: File) -> None:
+        """A file is skipped whole, so its faults have to be known before any of it is used."""
+        for document in read_documents(file, self.options) if self.options.skip_unreadable else ():
+            deque(document, maxlen=0)
+
+    def _skip(self, file: File, error: UnreadableError) -> None:
+        if not self.options.skip_unreadable:
+            raise error
+        say(f"Skipped: {error.problem}")
+        self.skipped.append(file.path.name)
+
+
+def _read_members(archive: File, chosen: set[str], options: ReadOptions) -> Iterator[Document]:
+    for member in members(archive):
+        if str(member.name) in chosen:
+            yield from read_documents(member.file, options)

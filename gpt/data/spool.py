@@ -25,6 +25,7 @@ from gpt.data.pieces import PIECE_CHARACTERS, cut
 from gpt.data.tokenizer import Tokenizer
 
 INDEX_ENTRY = np.dtype([("end", "<i8"), ("checksum", "<u4")])
+WHITE_SPACE = b" \t\n\r\f\v"  # which the checksum ignores
 BATCH_CHARACTERS = 2**18
 SECONDS_BETWEEN_SAVES = 5.0
 
@@ -50,7 +51,8 @@ def fill_spool(
     folder: Path, sources: list[Source], tokenizer: Tokenizer, workers: int, limit: int | None
 ) -> SpoolState:
     """Tokenise until the sources end, or until a document's end reaches `limit` tokens."""
-    job = repr((tokenizer.name, limit, [(source.name, source.version) for source in sources]))
+    versions = [(source.name, source.version) for source in sources]
+    job = repr((tokenizer.name, limit, versions, WHITE_SPACE))
     state = _earlier_state(folder, hashlib.sha256(job.encode()).hexdigest())
     if state.source == len(sources):
         return state
@@ -112,7 +114,7 @@ def _append(
     for piece, encoded in batch:
         tokens.write(encoded)
         count += len(encoded) // 2
-        checksum = zlib.crc32(encoded, checksum)
+        checksum = zlib.crc32(piece.text.encode().translate(None, WHITE_SPACE), checksum)
         if not piece.text:
             empty += 1
         elif piece.is_last:

@@ -17,6 +17,7 @@ from gpt.errors import UserError
 
 HEADER_BYTES = 120  # of the files that we write
 MAX_HEADER_BYTES = READ_BYTES = 2**20
+CONVERT_HINT = "`gptlab convert` takes the token files of nanoGPT, llm.c and build-nanogpt."
 SAMPLE_BLOCKS, SAMPLE_BLOCK_TOKENS = 512, 2**14
 
 
@@ -28,7 +29,7 @@ class TokenFile:
 
     @classmethod
     def open(cls, path: Path, vocab_size: int) -> "TokenFile":
-        offset, count = _locate_tokens(path)
+        offset, count = locate_tokens(path)
         tokens = np.memmap(path, "<u2", "r", offset, (count,)) if count else np.empty(0, "<u2")
         return cls(path, np.asarray(tokens), vocab_size)
 
@@ -62,7 +63,7 @@ class TokenFile:
         """Of all the tokens. They are read and not mapped, so they do not count as our memory."""
         digest = hashlib.sha256()
         with self.path.open("rb") as file:
-            file.seek(_locate_tokens(self.path)[0])
+            file.seek(locate_tokens(self.path)[0])
             for start in range(0, self.tokens.nbytes, READ_BYTES):
                 digest.update(file.read(min(READ_BYTES, self.tokens.nbytes - start)))
         return digest.hexdigest()
@@ -77,7 +78,7 @@ class TokenFile:
         return ids
 
 
-def _locate_tokens(path: Path) -> tuple[int, int]:
+def locate_tokens(path: Path) -> tuple[int, int]:
     """The byte offset of the tokens, and their number."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. `gptlab prepare` makes token files from text.")
@@ -92,7 +93,9 @@ def _locate_tokens(path: Path) -> tuple[int, int]:
             dtype, shape = header["tokens"]["dtype"], list(map(int, header["tokens"]["shape"]))
             offset = 8 + header_bytes + int(header["tokens"]["data_offsets"][0])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise UserError(f"{path} is truncated or not a safetensors file. {remedy}") from error
+            raise UserError(
+                f"{path} is truncated or not a safetensors file. {remedy} {CONVERT_HINT}"
+            ) from error
     if dtype != "U16" or len(shape) != 1:
         raise UserError(
             f"{path}: tokens has dtype {dtype} and shape {shape}. Save it as 1-D uint16 (U16)."

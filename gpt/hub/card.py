@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from gpt.config import ModelConfig
+from gpt.config import Config, ModelConfig
 from gpt.config.choice import NETWORK_KINDS
 from gpt.data.builtin import BUILTIN_DATASETS
 from gpt.hub.privacy import without_private
@@ -41,10 +41,11 @@ def write_card(
         "tags": ["gptlab"],
     }
     if loaded.manifest:
-        recipe = without_private(loaded.manifest).config.model_dump(exclude={"wandb", "imports"})
+        public, report = without_private(loaded.manifest).config, report and without_private(report)
+        recipe = public.model_dump(exclude={"wandb", "imports"})
         recipe |= {"imports": [PARTS_FILE]} if (folder / PARTS_FILE).exists() else {}
-        metadata |= _provenance(name, recipe, report)
-        training = _training(folder, loaded, recipe, report)
+        metadata |= _provenance(name, public, report)
+        training = _training(folder, loaded, list(public.data.weights), recipe, report)
     else:
         settings = yaml.safe_dump({"model": config.model_dump()}, sort_keys=False)
         training = [
@@ -71,11 +72,13 @@ def write_card(
     (folder / README).write_text(card, "utf-8")
 
 
-def _provenance(name: str, recipe: dict[str, Any], report: RunReport | None) -> dict[str, Any]:
-    dataset, base = recipe["data"]["dataset"], recipe["train"]["init_from"]
+def _provenance(name: str, config: Config, report: RunReport | None) -> dict[str, Any]:
+    dataset, base = next(iter(config.data.weights)), config.train.init_from
     metadata: dict[str, Any] = {}
-    if HUB_ID.fullmatch(dataset):
-        metadata["datasets"] = [dataset]
+    if datasets := [
+        n for n, weight in config.data.weights.items() if weight and HUB_ID.fullmatch(n)
+    ]:
+        metadata["datasets"] = datasets
     if base and HUB_ID.fullmatch(base):
         metadata["base_model"] = base
     if report and report.test_loss is not None:
@@ -89,7 +92,11 @@ def _provenance(name: str, recipe: dict[str, Any], report: RunReport | None) -> 
 
 
 def _training(
-    folder: Path, loaded: LoadedModel, recipe: dict[str, Any], report: RunReport | None
+    folder: Path,
+    loaded: LoadedModel,
+    datasets: list[str],
+    recipe: dict[str, Any],
+    report: RunReport | None,
 ) -> list[str]:
     history = read_metrics(loaded.folder / METRICS_FILE)
     if history:
@@ -97,8 +104,8 @@ def _training(
     text = yaml.safe_dump(recipe, sort_keys=False)
     (folder / RECIPE).write_text(text, "utf-8")
 
-    dataset = recipe["data"]["dataset"]
-    origin = " (Python's documentation and standard library)" * (dataset in BUILTIN_DATASETS)
+    origin = " (Python's documentation and standard library)"
+    data = ", ".join(name + origin if name in BUILTIN_DATASETS else name for name in datasets)
     facts = report.summary() if report else {"Steps": f"{len(history):,}"}
     facts.pop("Note", None)  # it can quote a compiler's error, with paths in it
     facts.setdefault("Test loss", "not measured for this checkpoint")
@@ -110,7 +117,7 @@ def _training(
         facts["Not included"] = f"the author's own {' and '.join(absent)}, which the recipe needs"
     early += " --trust-code" if "imports" in recipe else ""
     return [
-        markdown.table(["Result", "Value"], [("Data", dataset + origin), *facts.items()]),
+        markdown.table(["Result", "Value"], [("Data", data), *facts.items()]),
         f"![Loss]({CHART})" if history else "",
         f"To reproduce it, run this in a checkout of gptlab, with [{RECIPE}]({RECIPE}):",
         markdown.code(f"uv run {launcher}ddp_train.py {RECIPE} datasets{early}", "sh"),

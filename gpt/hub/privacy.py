@@ -7,24 +7,39 @@ from gpt.config import DataConfig
 from gpt.config.schema import WandbConfig
 from gpt.hub_client import HUB_ID
 from gpt.inference.foreign import CONFIG_FILES
-from gpt.records.report import LOCAL_DATASET, LOCAL_MODEL, Experiment
+from gpt.records.report import LOCAL_DATASET, LOCAL_MODEL, Experiment, RunReport
 
 Record = TypeVar("Record", bound=Experiment)
 
 
 def without_private(record: Record) -> Record:
     """A copy without paths, accounts or private repos. A path can look just like a Hub id."""
-    dataset, start = record.config.data.dataset, record.config.train.init_from
-    is_plain_name = Path(dataset).name == dataset
-    if not is_plain_name and dataset not in (record.hub_dataset, DataConfig().dataset):
-        dataset = LOCAL_DATASET
+    data, start = record.config.data, record.config.train.init_from
+
+    def is_public(name: str) -> bool:
+        return Path(name).name == name or name in (*record.hub_datasets, DataConfig().dataset)
+
+    names = {
+        name: name if is_public(name) else LOCAL_DATASET + (f"-{number}" if number > 1 else "")
+        for number, name in enumerate(data.weights, 1)
+    }
+    tests = list(filter(is_public, data.test_sets))
     config = record.config.updated(
-        data={"dataset": dataset},
+        data={"dataset": {names[n]: w for n, w in data.weights.items()}, "test_sets": tests},
         train={"init_from": start if not start or _is_public_model(start) else LOCAL_MODEL},
         wandb=dict(WandbConfig()),
     )
-    origin = dataset if dataset == record.hub_dataset else None
-    return record.model_copy(update={"config": config, "hub_dataset": origin})
+    changes = {
+        "config": config,
+        "hub_datasets": [name for name in record.hub_datasets if name in (*names, *tests)],
+        "test_checksums": {n: c for n, c in record.test_checksums.items() if n in tests},
+    }
+    if isinstance(record, RunReport):
+        changes["test_losses"] = {n: loss for n, loss in record.test_losses.items() if n in tests}
+        changes["datasets"] = {
+            names[name]: drawn for name, drawn in zip(names, record.datasets.values())
+        }
+    return record.model_copy(update=changes)
 
 
 def _is_public_model(name: str) -> bool:

@@ -10,6 +10,7 @@ from gpt.config import Config
 from gpt.console import duration
 from gpt.records import markdown
 from gpt.records.identity import CodeRecord
+from gpt.records.metrics import Measured
 
 FORMAT_VERSION = 2
 
@@ -43,8 +44,10 @@ class Experiment(BaseModel):
     """Of a sample of each token file."""
     checksums: dict[str, str] = {}
     """Of all its tokens. Format 1 has none."""
-    hub_dataset: str | None = None
-    """The public Hub dataset that the tokens were downloaded from."""
+    test_checksums: dict[str, str] = {}
+    """Of the validation file of each of `data.test_sets`."""
+    hub_datasets: list[str] = []
+    """The public Hub datasets that tokens were downloaded from."""
     code: CodeRecord | None = None
     """Format 1 has none."""
     fixed_microbatch: int | None = None
@@ -66,11 +69,11 @@ class Experiment(BaseModel):
         settings, code = earlier.config.differences(self.config), None
         if self.code and earlier.code:
             # An option counts by its value, whether that is in the config or is its default.
-            was, now = earlier.code.options, self.code.options
+            old, new = earlier.code.options, self.code.options
             settings = {
                 key: pair
                 for key, pair in settings.items()
-                if key not in was | now or (key in was and key in now and was[key] != now[key])
+                if key not in old | new or (key in old and key in new and old[key] != new[key])
             }
             code = self.code.change_from(earlier.code)
         if self.start and earlier.start:  # they count by their values, whatever their name
@@ -84,9 +87,17 @@ class Experiment(BaseModel):
         if self.start and earlier.start and self.start.sha256 != earlier.start.sha256:
             changes.append(
                 f"train.init_from ({self.config.train.init_from}) has other weights than the run "
-                "began from, which were those of "
+                "began from, which were then in "
                 + earlier.start.checkpoint_in(earlier.config.train.init_from or "")
             )
+        if _shares(self.config) != _shares(earlier.config):
+            was, now = (" : ".join(_shares(e.config)) for e in (earlier, self))
+            changes.append(f"the shares in data.dataset were {was} and are now {now}")
+        changes += [
+            f"the tokens of the test set {name} have changed"
+            for name, checksum in self.test_checksums.items()
+            if earlier.test_checksums.get(name, checksum) != checksum
+        ]
         sizes = earlier.fixed_microbatch, self.fixed_microbatch
         if all(sizes) and sizes[0] != sizes[1]:
             changes.append(
@@ -94,10 +105,23 @@ class Experiment(BaseModel):
                 "{}, from train.microbatch_size and the number of ranks".format(*sizes)
             )
         return changes + [
-            f"the fingerprint of {name}.safetensors has changed"
+            f"the fingerprint of {side}.safetensors{place and f' in dataset {place}'} has changed"
             for name in self.fingerprints
             if not self.shares_tokens(name, earlier)
+            for side, _, place in [name.partition(" ")]
         ]
+
+
+def _shares(config: Config) -> list[str]:
+    weights = config.data.weights.values()
+    return [f"{weight / sum(weights):.9g}" for weight in weights]
+
+
+class Drawn(BaseModel):
+    """What a run has taken from one dataset."""
+
+    tokens: int
+    epochs: float
 
 
 class RunReport(Experiment):
@@ -115,6 +139,9 @@ class RunReport(Experiment):
     val_loss: float | None
     test_loss: float | None
     test_tokens: int | None
+    test_losses: dict[str, Measured] = {}
+    """On each of `data.test_sets`."""
+    datasets: dict[str, Drawn] = {}
     train_seconds: float
     tokens_per_second: float | None
     mfu: float | None
@@ -131,8 +158,13 @@ class RunReport(Experiment):
     """How many runs of a study shared the machine."""
     versions: dict[str, str]
 
-    def has_test_of(self, other: "RunReport") -> bool:
-        """Whether the two test losses can be compared."""
+    def has_test_of(self, other: "RunReport", test_set: str | None = None) -> bool:
+        """Whether the two test losses can be compared: the runs' own, or those on a test set."""
+        if test_set:
+            one, two = (
+                (r.test_checksums[test_set], r.config.model.context_length) for r in (self, other)
+            )
+            return one == two
         ours, theirs = (
             (r.config.data.test and r.config.data.test.start, r.config.model.context_length)
             for r in (self, other)
@@ -145,7 +177,7 @@ class RunReport(Experiment):
         patience = config.train.divergence_patience, self.config.train.divergence_patience
         if self.status == "diverged":
             return patience[0] <= patience[1]
-        return self.status == "completed"
+        return self.status == "completed" and {*config.data.test_sets} <= self.test_losses.keys()
 
     @property
     def guessing(self) -> float:
@@ -167,14 +199,19 @@ class RunReport(Experiment):
         mode = "compiled" if self.compiled else "eager"
         rows = {
             "Status": self.status + where,
-            "Test loss": self.test_loss is not None
-            and f"{self.test_loss:.6f} over {self.test_tokens:,} tokens",
+            "Test loss": self._test_in_words(),
+            **{f"Test loss on {name}": f"{loss:.6f}" for name, loss in self.test_losses.items()},
             "Warning": self.is_worse_than_guessing
             and f"the test loss is worse than guessing, which scores {self.guessing:.3f}",
             "Validation loss": self.val_loss is not None and f"{self.val_loss:.6f}",
             "Steps": f"{self.steps:,} of {self.planned_steps:,}",
             "Skipped steps": self.skipped_steps and f"{self.skipped_steps:,} (gradient not finite)",
             "Tokens": f"{self.tokens:,}",
+            **{
+                f"From {name}": f"{drawn.tokens:,} tokens, {drawn.epochs:.3g} epochs"
+                for name, drawn in self.datasets.items()
+                if len(self.datasets) > 1
+            },
             "Parameters": f"{self.parameters:,}",
             "Active parameters": self.active_parameters not in (None, self.parameters)
             and f"{self.active_parameters:,}",
@@ -185,6 +222,13 @@ class RunReport(Experiment):
             "Note": " ".join(self.notes) or None,
         }
         return {label: value for label, value in rows.items() if isinstance(value, str)}
+
+    def _test_in_words(self) -> str | None:
+        if self.test_loss is None:
+            return "none, as the dataset holds nothing out" if self.status == "completed" else None
+        first, *others = self.config.data.weights
+        source = f" of {first}" if others else ""
+        return f"{self.test_loss:.6f} over {self.test_tokens:,} tokens{source}"
 
     def to_markdown(self, charts: dict[str, str]) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())

@@ -50,7 +50,10 @@ def _rung(study: Study, arms: dict[str, Standing], outcomes: Outcomes) -> RungRe
         arms=results,
         flops=Plan.of(baseline.tuning.best.config).flops,
         setup=describe_setup(
-            baseline.trials[0], tested_runs(baseline, outcomes)[0].report, reports
+            baseline.trials[0],
+            tested_runs(baseline, outcomes)[0].report,
+            reports,
+            study.file.test_set,
         ),
     )
 
@@ -102,7 +105,7 @@ def _notes_on_runs(runs: list[Outcome]) -> list[str]:
 
 def _notes_on_design(arm: Standing, baseline: Standing) -> list[str]:
     notes = [f"{key} changed nothing in its grid" for key in arm.tuning.idle]
-    notes += [arm.doubt] if arm.doubt else []
+    notes += filter(None, [arm.doubt, arm.tuning.best.remark])
     if arm.verdict == "changed nothing":
         notes.append("its settings changed nothing: every test loss is the baseline's, bit for bit")
     if changes_the_size(arm.tuning.cells):

@@ -86,7 +86,7 @@ def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[s
     }
     if extra := sum(not task.is_sure for task in work.tasks if task.stage[0] == "grid"):
         limit = study.file.grid_extensions
-        fields["Grids"] = f"each gains up to {limit} values at its edges: {extra:,} of those runs"
+        fields["Grids"] = f"each may be extended {limit} × at its edges: {extra:,} of those runs"
     if work.tasks:
         fields |= _time(work, parallel, price)
     for rung, arms in work.rungs.items():
@@ -107,7 +107,8 @@ def _time(work: Work, parallel: int, price: float | None) -> dict[str, str]:
             lambda c, steps: machine.forecast(c.config, steps, ranks, threads)
         )
         times = [[(t.stage, forecast(t.cell, t.steps)) for t in ts] for ts in work.least_and_most]
-        seconds = [_side_by_side(some, parallel) for some in times]
+        crowding = max(1, parallel * ranks / machine.count)
+        seconds = [crowding * _side_by_side(some, parallel) for some in times]
         basis = "; in part ".join(dict.fromkeys(time.basis for _, time in times[-1]))
         where = machine.describe(ranks, threads) + f", {parallel} at a time" * (parallel > 1)
         gpus = parallel * ranks if machine.gpu else 1

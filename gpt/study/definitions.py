@@ -10,7 +10,7 @@ from gpt.records.report import RunReport
 from gpt.study.trials import Cell, Trial
 from gpt.training.plan import Plan
 
-PATH_KEYS = ("data.dataset", "train.init_from")
+PATH_KEYS = ("data.dataset", "data.test_sets", "train.init_from")
 
 
 def arm_settings(cell: Cell, baseline: Cell | None) -> dict[str, Any]:
@@ -22,6 +22,10 @@ def arm_settings(cell: Cell, baseline: Cell | None) -> dict[str, Any]:
 
 
 def shown(key: str, value: Any) -> Any:
+    if key in PATH_KEYS and isinstance(value, dict):
+        return {shown(key, name): weight for name, weight in value.items()}
+    if key in PATH_KEYS and isinstance(value, list):
+        return [shown(key, item) for item in value]
     is_located = key in PATH_KEYS and value and str(value).startswith(("/", "~", ".."))
     return f"…/{Path(value).name}" if is_located else value
 
@@ -40,19 +44,25 @@ def _sources(cell: Cell) -> dict[str, str]:
     return {name: f"SHA-256 {checksum[:12]}" for name, checksum in sources.items()}
 
 
-def describe_setup(trial: Trial, own: RunReport | None, reports: list[RunReport]) -> dict[str, str]:
+def describe_setup(
+    trial: Trial, own: RunReport | None, reports: list[RunReport], test_set: str | None
+) -> dict[str, str]:
     """`trial` is one of the baseline's, `own` its report, and `reports` are those of all arms."""
     config, plan = trial.cell.config, Plan.of(trial.cell.config)
-    model, dataset = config.model, shown("data.dataset", config.data.dataset)
+    model, dataset = config.model, shown("data.dataset", config.model_dump()["data"]["dataset"])
     setup = {
-        "Model": f"{plan.parameters:,} parameters: {model.n_layers} layers of width "
+        "Model": f"{plan.parameters:,} parameters: depth {model.n_layers}, width "
         f"{model.emb_dim}, {model.n_heads} heads, a context of {model.context_length:,}",
         "Budget": f"{plan.tokens:,} tokens in {plan.steps:,} steps, {plan.flops:.2g} FLOPs a run",
         "Data": f"{dataset}, by the {config.data.tokenizer} tokenizer",
     }
     if own:
         setup["Data"] += "".join(f"; {k} SHA-256 {v[:12]}" for k, v in own.checksums.items())
-    if own and own.test_tokens and own.config.data.test:
+    if test_set:
+        setup["Test"] = (
+            f"the second half of the validation file of {shown('data.dataset', test_set)}"
+        )
+    elif own and own.test_tokens and own.config.data.test:
         start = own.config.data.test.start
         setup["Test"] = f"{own.test_tokens:,} tokens of the validation file, from {start:,}"
     if reports:

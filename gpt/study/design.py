@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from gpt.config.loading import Setting, file_settings, flatten, names_a_part, part_key
+from gpt.config.loading import Setting, build_config, file_settings, flatten, names_a_part, part_key
 from gpt.config.shipped import STUDIES, find
 from gpt.errors import UserError
 from gpt.study.definitions import shown
 from gpt.study.file import CONTROL, StudyFile, read_study_file
-from gpt.study.grid import MAX_RUNS, Grid
+from gpt.study.grid import MAX_RUNS, TEST_SETS_KEY, Grid, meaning
+from gpt.study.results import read_result
 from gpt.study.sequential import Looks
 from gpt.study.trials import Cell, Trial
 from gpt.training.plan import Plan
@@ -17,6 +19,10 @@ from gpt.training.recipe import Resolver
 
 Rung = dict[str, list[Cell]]
 """By arm, the points that its grid lists."""
+Spellings = dict[tuple[str, object], Any]
+"""By key and value, how the study's folders spell a tuned value: 8e-3, or else 0.008."""
+
+SHARED_BUDGET = "The baseline's budget"
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Study:
     overrides: dict[str, str]
     out: Path
     resolver: Resolver
+    spellings: Spellings
     _moved: dict[tuple[Cell, str, str], Cell | None] = field(default_factory=dict)
 
     @property
@@ -49,7 +56,8 @@ class Study:
             settings = list(cell.settings)
             settings[last] = settings[last]._replace(value=value)
             try:
-                recipe, tuned = self.resolver.resolve(settings), cell.tuned | {key: value}
+                recipe = self.resolver.resolve(settings)
+                tuned = _respelt(cell.tuned | {key: value}, self.spellings)
                 new = replace(cell, tuned=tuned, settings=settings, recipe=recipe)
             except UserError:
                 new = None
@@ -82,14 +90,22 @@ def load_study(
         raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
     most_points = max(1, (MAX_RUNS - tested) // (len(ladder) * len(arms) * file.grid_seeds))
     grid = Grid(Resolver(trust_code), most_points)
+    spellings = _earlier_spellings(out)
     rungs = {
-        rung: _rung(rung, [*shared, *own, *overrides], arms, file, path, grid)
+        rung: _rung(rung, [*shared, *own, *overrides], arms, file, path, grid, spellings)
         for rung, own in ladder.items()
     }
     grid.refuse_unused([*shared, *of_rungs, *overrides])
-    order = sorted(rungs, key=lambda rung: Plan.of(rungs[rung][file.baseline][0].config).flops)
+    compute = {Plan.of(rung[file.baseline][0].config).flops: n for n, rung in rungs.items()}
+    if len(compute) < len(rungs):
+        raise UserError(
+            f"{path}: two rungs take the same compute. Give each its own size or budget."
+        )
+    order = [compute[flops] for flops in sorted(compute)]
     given = {s.key: str(shown(s.key, s.value)) for s in overrides if s.key != "imports"}
-    return Study(path.stem, file, looks, {n: rungs[n] for n in order}, given, out, grid.resolver)
+    return Study(
+        path.stem, file, looks, {n: rungs[n] for n in order}, given, out, grid.resolver, spellings
+    )
 
 
 def _rung(
@@ -99,24 +115,56 @@ def _rung(
     file: StudyFile,
     path: Path,
     grid: Grid,
+    spellings: Spellings,
 ) -> Rung:
     def cells(arm: str, shared: list[Setting], own: list[Setting]) -> list[Cell]:
         names = [file.base, *(str(s.value) for s in [*shared, *own] if s.key == "extends")]
         base = file_settings(find(names[-1], named_in=path))
         shared, own = ([s for s in some if s.key != "extends"] for some in (shared, own))
-        return [Cell(rung, arm, *point) for point in grid.points(base, shared, own)]
+        if file.test_set:
+            listed = [s for s in [*base, *shared, *own] if s.key == TEST_SETS_KEY]
+            names = [*dict.fromkeys([*build_config(listed).data.test_sets, file.test_set])]
+            own = [*own, Setting(TEST_SETS_KEY, names, str(path))]
+        return [
+            Cell(
+                rung, arm, _respelt(tuned, spellings), settings, recipe, _overruled_budget(settings)
+            )
+            for tuned, settings, recipe in grid.points(base, shared, own)
+        ]
 
     # A budget can depend on the model's size or on an arm's base, so the baseline's goes for all.
     budgets = [setting for setting in shared if setting.key == "train.tokens"]
     if not budgets or not _is_list(budgets[-1]):
         own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
         budget = Plan.of(cells(file.baseline, shared, own)[0].config).budget
-        shared = [*shared, Setting("train.tokens", budget, str(path))]
+        shared = [*shared, Setting("train.tokens", budget, SHARED_BUDGET)]
     return {arm: cells(arm, shared, own) for arm, own in arms.items()}
 
 
+def _earlier_spellings(out: Path) -> Spellings:
+    rungs = earlier.all_rungs.values() if (earlier := read_result(out)) else ()
+    points = (point for rung in rungs for arm in rung.arms.values() for point in arm.grid)
+    return {(key, meaning(text)): text for point in points for key, text in point.settings.items()}
+
+
+def _respelt(tuned: dict[str, Any], spellings: Spellings) -> dict[str, Any]:
+    return {key: spellings.get((key, meaning(text)), text) for key, text in tuned.items()}
+
+
+def _overruled_budget(settings: list[Setting]) -> str | None:
+    """A remark for an arm that extends a config with a budget of its own."""
+    *_, own, last = [None, None, *(s for s in settings if s.key == "train.tokens")]
+    if own and last and last.origin == SHARED_BUDGET:
+        budget = build_config([own]).train.tokens
+        if budget not in (last.value, "chinchilla"):
+            return (
+                f"it has the baseline's budget, not its config's {budget:,}. Set its train.tokens"
+            )
+    return None
+
+
 def _is_list(setting: Setting) -> bool:
-    return isinstance(setting.value, list)
+    return isinstance(setting.value, list) and setting.key != TEST_SETS_KEY
 
 
 def _refuse_seed(settings: list[Setting]) -> None:

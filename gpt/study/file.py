@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from gpt.config.loading import complaint
-from gpt.config.values import Count, Positive, Section, Whole
+from gpt.config.values import Count, Name, Positive, Section, Whole
 from gpt.config.yaml_file import read_yaml
 from gpt.errors import UserError, suggest
 from gpt.study.sequential import Looks
@@ -36,6 +36,7 @@ class StudyFile(Section):
     grid: Settings = None
     grid_seeds: Annotated[Count, Field(le=100)] = 2
     grid_extensions: Annotated[Whole, Field(le=20)] = 3
+    test_set: Name | None = None
     control: bool = False
     margin: Positive = 0.01
     noise: Positive = 0.019  # the reference recipe's

@@ -15,6 +15,7 @@ from gpt.parts.options import Option, options_of, read_option
 from gpt.training.recipe import Recipe, Resolver
 
 MAX_RUNS = 2000
+TEST_SETS_KEY = "data.test_sets"
 
 
 class Point(NamedTuple):
@@ -71,7 +72,7 @@ class Grid:
         lists = [setting for setting in candidates if isinstance(setting.value, list)]
         tuned = [setting for setting in lists if setting in last.values()]
         for key, values, origin in tuned:
-            if not values or len(set(map(str, values))) < len(values):
+            if not values or len(set(map(meaning, values))) < len(values):
                 raise UserError(f"{origin}: list each value of {key} once, and at least one.")
         self._check_count(math.prod(len(setting.value) for setting in tuned))
 
@@ -102,6 +103,14 @@ class Grid:
             raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
 
 
+def meaning(value: Any) -> float | str:
+    """Equal for two spellings of one value."""
+    with suppress(ValueError):
+        if math.isfinite(number := float(str(value))):
+            return number
+    return str(value).lower()
+
+
 def _loose_options(shared: list[Setting]) -> list[Setting]:
     named = {
         (part_key(s.key), s.origin)
@@ -114,6 +123,8 @@ def _loose_options(shared: list[Setting]) -> list[Setting]:
 
 def _is_one_value(setting: Setting, options: dict[str, Option]) -> bool:
     """As [0.9, 0.99] is for an optimizer's betas. A list of such lists is tuned."""
+    if setting.key == TEST_SETS_KEY:
+        return True
     option, values = options.get(setting.key), setting.value
     if not option or not isinstance(values, list) or any(isinstance(v, list) for v in values):
         return False

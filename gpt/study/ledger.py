@@ -11,6 +11,7 @@ import torch
 from gpt import files
 from gpt.config import Config
 from gpt.console import say
+from gpt.data.dataset import HeldOut, TokenData
 from gpt.errors import UserError
 from gpt.model.build import build_model
 from gpt.parts.importer import run_code
@@ -43,6 +44,8 @@ class Ledger:
             self.preflight(cell)
         for rung in self.study.rungs.values():
             for cells in rung.values():
+                self._check_held_out(cells)
+                self._remark_on(cells[0], rung[self.study.file.baseline][0])
                 for cell in cells:
                     tuning = self.study.tuning_trials(cell) if len(cells) > 1 else []
                     for trial in [*tuning, *self.study.trials(cell)]:
@@ -51,7 +54,7 @@ class Ledger:
     def of(self, trial: Trial) -> Outcome:
         if trial not in self._outcomes:
             remedy = "or rename the arm, or choose another --out"
-            outcome = _read(trial)
+            outcome = _read(trial, self.study.file.test_set)
             _check_files(trial, outcome)
             self.preflight(trial.cell).check_folder(trial.folder, trial.seed, remedy)
             self._outcomes[trial] = outcome
@@ -68,7 +71,7 @@ class Ledger:
     def enter(self, trial: Trial, *, was_stopped: bool) -> Outcome:
         """Take in a run whose process has ended."""
         self._check_ended(trial)
-        outcome = _read(trial)
+        outcome = _read(trial, self.study.file.test_set)
         is_crash = outcome.is_awaited and not was_stopped
         self._outcomes[trial] = Outcome("crashed") if is_crash else outcome
         return self._outcomes[trial]
@@ -84,6 +87,39 @@ class Ledger:
                 raise UserError(f"Arm {cell.name}: {error}") from error
             self.preflights[cell] = preflight
         return self.preflights[cell]
+
+    def _check_held_out(self, cells: list[Cell]) -> None:
+        """An arm needs a test loss, and the points of its grid the same validation loss."""
+        found = [(data, cell.config) for cell in cells if (data := self.preflights[cell].data)]
+        validations = {_tokens(data, data.validation, config) for data, config in found}
+        if not all(data.test for data, _ in found) and (
+            len(cells) > 1 or not self.study.file.test_set
+        ):
+            raise UserError(
+                f"Arm {cells[0].arm}: its dataset holds nothing out, so it cannot be tuned or "
+                "tested. Prepare it with a --validation-fraction, or name a `test_set` and no grid."
+            )
+        if len(validations) > 1:
+            raise UserError(
+                f"Arm {cells[0].arm}: its grid's points have different tokens or contexts to be "
+                "validated on, so none can be chosen. Make them arms, and name a `test_set`."
+            )
+
+    def _remark_on(self, cell: Cell, baseline: Cell) -> None:
+        """Before any money is spent."""
+        if cell.remark:
+            say(f"Arm {cell.name}: {cell.remark}.")
+        test_set = self.study.file.test_set
+        found = [(data, c.config) for c in (cell, baseline) if (data := self.preflights[c].data)]
+        tests = {
+            config.model.context_length if test_set else _tokens(data, data.test, config)
+            for data, config in found
+        }
+        if len(tests) > 1:
+            say(
+                f"Arm {cell.name} will get no verdict, as its test tokens or its context are not "
+                "the baseline's. For arms of different data, name a `test_set`."
+            )
 
     def _vet(self, cell: Cell) -> None:
         config, train = cell.config, cell.config.train
@@ -125,11 +161,17 @@ class Ledger:
             )
 
 
-def _read(trial: Trial) -> Outcome:
+def _tokens(data: TokenData, held_out: HeldOut | None, config: Config) -> object:
+    """Equal for losses that can be compared."""
+    return data.checksums["validation"], held_out and held_out.part, config.model.context_length
+
+
+def _read(trial: Trial, test_set: str | None) -> Outcome:
     if not (report := trial.folder.report()):
         return Outcome("pending")
     status = report.status if report.settles(trial.cell.config) else "stopped"
-    return Outcome(status, report.val_loss, report.test_loss, report)
+    loss = report.test_losses.get(test_set) if test_set else report.test_loss
+    return Outcome(status, report.val_loss, loss if status == "completed" else None, report)
 
 
 def _check_files(trial: Trial, outcome: Outcome) -> None:

@@ -86,7 +86,7 @@ def _look(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) -
 
     if any(run.status == "diverged" for run in ours):
         arm.verdict = "diverged"
-    elif any(a.report and b.report and not a.report.has_test_of(b.report) for a, b in pairs):
+    elif not all(_are_comparable(a, b, study.file.test_set) for a, b in pairs):
         arm.doubt = "not compared, as its test slice or context is not the baseline's"
     elif len(pairs) == len(ours) and not any(differences):
         arm.difference, arm.verdict = 0, "changed nothing"
@@ -108,6 +108,10 @@ def _look(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) -
         arm.doubt = flaw or f"the difference rests on {len(pairs)} of {len(ours)} seeds"
     else:
         arm.doubt = flaw or ("one seed gives no verdict" if len(pairs) == 1 else None)
+
+
+def _are_comparable(one: Outcome, other: Outcome, test_set: str | None) -> bool:
+    return not one.report or not other.report or one.report.has_test_of(other.report, test_set)
 
 
 def _repeats(runs: list[Outcome]) -> bool:

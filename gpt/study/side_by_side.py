@@ -54,7 +54,8 @@ def compare(paths: list[Path], out: Path) -> list[Section]:
 def _report(folder: RunFolder) -> RunReport:
     if (report := folder.report()) is None:
         raise UserError(
-            f"{folder.path} has no report.json or study.json. Name runs or studies that have ended."
+            f"{folder.path} has no report.json or study.json. Name a run's or a whole study's "
+            "folder. If a study has lost this run, run the study again."
         )
     return report
 

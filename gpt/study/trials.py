@@ -27,6 +27,7 @@ class Cell:
     tuned: dict[str, Any]
     settings: list[Setting]
     recipe: Recipe
+    remark: str | None = None
 
     @property
     def config(self) -> Config:

@@ -1,11 +1,11 @@
 """Choose an arm's point on seeds of its own, and extend the grid while the best is at an edge."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpt.study.design import Study
+from gpt.study.grid import meaning
 from gpt.study.trials import Cell, Outcomes, Trial
 from gpt.training.plan import Plan
 
@@ -81,13 +81,8 @@ def changes_the_size(cells: list[Cell]) -> bool:
 
 
 def _numbers(cell: Cell) -> dict[str, float]:
-    numbers = {}
-    for key, value in cell.tuned.items():
-        try:
-            numbers[key] = float(str(value))
-        except ValueError:
-            continue
-    return {key: number for key, number in numbers.items() if math.isfinite(number)}
+    meanings = {key: meaning(value) for key, value in cell.tuned.items()}
+    return {key: number for key, number in meanings.items() if isinstance(number, float)}
 
 
 def _line(cells: list[Cell], through: Cell, key: str) -> list[Cell]:

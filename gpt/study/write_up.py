@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 import yaml
@@ -20,6 +21,7 @@ from gpt.study.trials import rung_folder
 
 SIGNATURE = "<!-- Written by gptlab, and replaced when the same command runs again. -->"
 CSV_FILE = "runs.csv"
+PICTURE = re.compile(r"^!\[.*\]\(([\w.=+/-]+)\.png\)$", re.MULTILINE)
 
 
 def check_page(out: Path, pictures: list[str]) -> None:
@@ -33,6 +35,7 @@ def check_page(out: Path, pictures: list[str]) -> None:
 
 
 def check_output(study: Study) -> None:
+    files.check_can_make(study.out)
     names = (DIFFERENCES_FILE, *CURVE_TITLES)
     pictures = [str(rung_folder(rung) / name) for rung in study.rungs for name in names]
     check_page(study.out, [*pictures, LADDER_FILE] if study.file.ladder else pictures)
@@ -51,6 +54,7 @@ def write_up(result: StudyResult, out: Path) -> None:
     for section, (name, rung) in zip(sections, result.all_rungs.items()):
         blocks += [section_block(section), *_rung_blocks(name, rung, result, out)]
     page = markdown.page(*blocks, "## Method", _method(result), SIGNATURE)
+    _remove_stale_pictures(out, page)
     files.write_whole(out / "report.md", markdown.sealed(page))
 
     # In this order, a runs.csv that is there is always the one that study.json vouches for.
@@ -59,6 +63,15 @@ def write_up(result: StudyResult, out: Path) -> None:
     (out / CSV_FILE).unlink(missing_ok=True)
     files.write_whole(out / RESULT_FILE, result.model_dump_json(indent=2) + "\n")
     files.write_whole(out / CSV_FILE, table)
+
+
+def _remove_stale_pictures(out: Path, page: str) -> None:
+    """Those of ours that the page on disk shows, and the new one does not."""
+    old = markdown.read_if_ours(out / "report.md", SIGNATURE) or ""
+    stems = {*PICTURE.findall(old)} - {*PICTURE.findall(page)}
+    names = [f"{stem}.{kind}" for stem in stems for kind in ("png", "svg")]
+    for path in {out / name for name in names} - {*foreign_pictures(out, names, old)}:
+        path.unlink(missing_ok=True)
 
 
 def section_block(section: Section) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpt import console
+from gpt import console, files
 from gpt.config.loading import Setting, build_config
 from gpt.model.size import count_active_parameters
 from gpt.records.run_folder import RunFolder
@@ -31,6 +31,7 @@ def describe_run(
     preflight.check_folder(folder, config.train.seed, OWN_FOLDER)
     if (left := preflight.steps_left(folder)) is not None:
         folder.check_is_ours()
+        files.check_can_make(folder.path)
     if config.train.init_from and not own:
         recipe.initial_model()
 

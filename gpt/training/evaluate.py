@@ -1,6 +1,8 @@
-"""The loss of any model on a validation file, shared among the ranks of a world."""
+"""The loss of any model on a validation file or on text, shared among the ranks of a world."""
 
 import math
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +12,11 @@ from gpt import console
 from gpt.config import Slice
 from gpt.config.loading import build_config, flatten
 from gpt.data.checksums import full_checksum
-from gpt.data.dataset import check_slice, default_test, open_tokens
-from gpt.data.prepare import VALIDATION_FILE
+from gpt.data.dataset import check_slice, default_test, open_tokens, refuse_other_tokens
+from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
+from gpt.data.documents import ReadOptions
+from gpt.data.prepare import tokenised
+from gpt.data.sources import find_sources
 from gpt.data.token_file import TokenFile
 from gpt.data.tokenizer import load_tokenizer
 from gpt.errors import UserError
@@ -44,7 +49,8 @@ def _own_precision(loaded: LoadedModel) -> str:
 
 def evaluate_model(
     loaded: LoadedModel,
-    folder: Path,
+    sources: Sequence[str],
+    reading: ReadOptions,
     *,
     like: Path | None,
     start: int | None,
@@ -52,35 +58,51 @@ def evaluate_model(
     device: str,
     precision: str | None,
 ) -> Evaluation:
-    """Measure on the test slice and at the context length of `like`, or else the model's own."""
+    """On all of a text, or on a dataset's test slice: that of `like`, or else the model's own."""
     run = newest_manifest(RunFolder(like)) if like else None
     if like and not run:
         raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
+    length = (run.config.model if run else loaded.model.config).context_length
+    if length > loaded.model.config.context_length:
+        raise UserError(f"--like names a run with a context of {length:,}, above this model's.")
     how = {"device": device, "precision": precision or _own_precision(loaded), "compile": False}
-    with join_world(build_config(flatten({"train": how}, "evaluate")).train) as world:
-        return _evaluate(loaded, folder, world, run, start, tokens)
+    with ExitStack() as stack:
+        if path := _token_file(sources):
+            file = open_tokens(path, loaded.tokenizer, loaded.model.config.vocab_size)
+            if run and not _was_tested_on(run, file):
+                raise UserError(
+                    f"--like names a run that was not tested on {path}. Name its dataset."
+                )
+            part = _choose_slice(file, run or loaded.manifest, start, tokens)
+            check_slice(file, part, length, "The slice")
+            part = Slice(start=part.start, tokens=file.count_sequences(length, part) * length)
+        elif start is not None or tokens:
+            raise UserError("--start and --tokens are for a dataset. Text is scored whole.")
+        else:
+            text = tokenised(find_sources(sources, reading)[0], load_tokenizer(loaded.tokenizer))
+            file = stack.enter_context(text)
+            part = Slice(tokens=len(file) - 2)  # all that is between its first and last end of text
+        world = stack.enter_context(join_world(build_config(flatten({"train": how}, "eval")).train))
+        return _evaluate(loaded, file, part, length, world)
+
+
+def _token_file(sources: Sequence[str]) -> Path | None:
+    """None for text."""
+    for path in map(Path, sources):
+        is_dataset = any((path / name).exists() for name in (TRAIN_FILE, VALIDATION_FILE))
+        if is_dataset or path.suffix == ".safetensors":
+            if len(sources) > 1:
+                raise UserError(f"{path} is a dataset, and is measured by itself. Name it alone.")
+            return path / VALIDATION_FILE if is_dataset else path
+        refuse_other_tokens(path)
+    return None
 
 
 def _evaluate(
-    loaded: LoadedModel,
-    folder: Path,
-    world: World,
-    like: Experiment | None,
-    start: int | None,
-    tokens: int | None,
+    loaded: LoadedModel, file: TokenFile, part: Slice, length: int, world: World
 ) -> Evaluation:
-    config = loaded.model.config
-    path = folder if folder.is_file() else folder / VALIDATION_FILE
-    file = open_tokens(path, loaded.tokenizer, config.vocab_size)
-    length = like.config.model.context_length if like else config.context_length
-    if like and not _was_tested_on(like, file):
-        raise UserError(f"--like names a run that was not tested on {path}. Name its dataset.")
-    if length > config.context_length:
-        raise UserError(f"--like names a run with a context of {length:,}, above this model's.")
-    part = _choose_slice(file, like or loaded.manifest, start, tokens)
-    check_slice(file, part, length, "The slice")
-
-    world.device.tune_for(config)
+    """In windows of `length`, and then a shorter one for what is left."""
+    world.device.tune_for(loaded.model.config)
     model, share = loaded.model.to(world.device.target), (world.rank, world.size)
     with console.progress(1, silent=world.rank > 0) as show:
 
@@ -88,16 +110,21 @@ def _evaluate(
             show(done, f"measuring: {done:.0%}")
             return True
 
-        sums = loss_sums(model, file, part, length, world.device.dtype, share, carry_on)
-    result = HeldOutLoss.from_sums(world.sum(sums), length)
-    targets = Slice(start=part.start + 1, tokens=result.tokens)
+        sums = world.sum(loss_sums(model, file, part, length, world.device.dtype, share, carry_on))
+    whole = HeldOutLoss.from_sums(sums, length) if sums[0] else HeldOutLoss(0, None, 0)
+    loss = whole.loss
+    if left := part.tokens % length:
+        last = Slice(start=part.stop - left, tokens=left)
+        own = float(loss_sums(model, file, last, left, world.device.dtype)[1])
+        loss = (whole.loss * whole.tokens + own * left) / part.tokens
+    targets = Slice(start=part.start + 1, tokens=part.tokens)
     size = world.agree(lambda: _count_bytes(file, targets, loaded.tokenizer, world))
     return Evaluation(
-        test_loss=result.loss,
-        standard_error=result.standard_error,
-        perplexity=math.inf if result.loss > 700 else math.exp(result.loss),
-        bits_per_byte=size and result.loss * result.tokens / math.log(2) / size,
-        test_tokens=result.tokens,
+        test_loss=loss,
+        standard_error=whole.standard_error,
+        perplexity=math.inf if loss > 700 else math.exp(loss),
+        bits_per_byte=size and loss * part.tokens / math.log(2) / size,
+        test_tokens=part.tokens,
         start=part.start,
         context_length=length,
         precision=world.device.precision,

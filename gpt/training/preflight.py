@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from gpt.config import Config
-from gpt.data.dataset import TokenData, check_held_out, is_there, open_dataset
+from gpt.data.checksums import full_checksum
+from gpt.data.dataset import TokenData, check_held_out, is_there, open_dataset, refuse_other_tokens
 from gpt.parts.provenance import Checkout
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.identity import CodeRecord
@@ -24,12 +25,15 @@ def experiment_of(
     recipe: Recipe, data: TokenData | None, code: CodeRecord, microbatch: int | None
 ) -> Experiment:
     """Fill in the settings that depend on the model's size or on the data."""
-    slices = {"validation": data.validation, "test": data.test} if data else {}
+    held_out = {"validation": data.validation, "test": data.test} if data else {}
+    slices = {name: tokens and tokens.part for name, tokens in held_out.items()}
+    test_sets = data.test_sets if data else {}
     return Experiment(
         config=recipe.config.updated(train={"tokens": Plan.of(recipe.config).budget}, data=slices),
         fingerprints=data.fingerprints if data else {},
         checksums=data.checksums if data else {},
-        hub_dataset=data.hub_dataset if data else None,
+        test_checksums={name: full_checksum(test.file) for name, test in test_sets.items()},
+        hub_datasets=data.hub_datasets if data else [],
         code=code,
         fixed_microbatch=microbatch if code.depends_on_microbatch else None,
         start=recipe.start,
@@ -56,8 +60,10 @@ class Preflight:
         else:
             device = choose_device(config.train, ranks=ranks)
             self.microbatch = microbatch_size(config, ranks, device)
-        if is_dry and not is_there(folder := datasets / config.data.dataset):
-            self.unchecked.append(f"the data, as {folder} is not there yet")
+        folders = [datasets / name for name in (*config.data.weights, *config.data.test_sets)]
+        if is_dry and (absent := next((f for f in folders if not is_there(f)), None)):
+            refuse_other_tokens(absent)
+            self.unchecked.append(f"the data, as {absent} is not there yet")
         else:
             self.data = open_dataset(config, datasets, self.plan.tokens)
 

@@ -1,36 +1,30 @@
 """A whole run: check what can be checked, resume if there is a checkpoint, train, and report."""
 
-import os
-import platform
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
-import gpt
 from gpt.config import Config
-from gpt.config.loading import Setting, build_config
+from gpt.config.loading import MIXTURE_KEY, Setting, build_config
 from gpt.data.batches import batch_at
 from gpt.data.dataset import TokenData, check_held_out, find_dataset, open_dataset
 from gpt.errors import UserError
-from gpt.inference.held_out import HeldOutLoss
 from gpt.model.build import construct
-from gpt.model.size import count_active_parameters, flops_per_token, has_only_our_parts
-from gpt.parts.checks.causality import leak_after_training
 from gpt.parts.provenance import checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
-from gpt.records.report import LOCAL_DATASET, Experiment, RunReport, Status
+from gpt.records.report import LOCAL_DATASET, Experiment, RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
-from gpt.training.loop.bursts import Run, held_out_loss, run_steps, save_checkpoint
+from gpt.training.ending import finish
+from gpt.training.loop.bursts import Run
 from gpt.training.loop.compile_check import CompilerFault, check_gradients
 from gpt.training.loop.divergence import DivergenceWatch
-from gpt.training.loop.signals import SIDE_BY_SIDE, stop_requests
+from gpt.training.loop.signals import stop_requests
 from gpt.training.loop.step import Trainer, explain_failures
 from gpt.training.plan import Plan
 from gpt.training.preflight import experiment_of
@@ -40,8 +34,6 @@ from gpt.training.saving.resume import find_resume_point, finished_report, resto
 from gpt.training.saving.tracking import track
 from gpt.training.saving.writer import RunWriter, claim_folder
 from gpt.training.vetting import check_parts, describe_code, take_snapshot
-
-CHECKED_SEQUENCES, CHECKED_LENGTH = 8, 256
 
 
 def train(
@@ -148,7 +140,7 @@ def _attempt(
         writer.begin(config, history)
         run = Run(run_id, experiment, plan, data, trainer, writer, tracker, watch, stop, history)
         first = run.step
-        report = _finish(run, last_step, folder.path.resolve().name)
+        report = finish(run, last_step, folder.path.resolve().name)
     if world.local_rank == 0 and report.status != "diverged":
         rates = [metrics.tokens_per_second for metrics in run.history[first:]]
         remember_rate(config, world.device.name, world.size, rates, time.monotonic() - job.began)
@@ -156,24 +148,31 @@ def _attempt(
 
 
 def _own_data(config: Config, datasets: Path, folder: RunFolder) -> list[Setting]:
-    """An uploaded run does not name its local dataset, so that is found by its tokens."""
-    if config.data.dataset != LOCAL_DATASET or (datasets / LOCAL_DATASET).exists():
-        return []
-    earlier = newest_manifest(folder)
-    if not earlier or not (name := find_dataset(datasets, earlier.fingerprints)):
-        raise UserError(
-            "This config was published without the name of its dataset. Name the same data with "
-            "--set data.dataset=NAME."
-        )
-    return [Setting("data.dataset", name, str(datasets))]
+    """An uploaded run does not name its local datasets, so those are found by their tokens."""
+
+    def own_name(number: int, name: str) -> str:
+        if not name.startswith(LOCAL_DATASET) or (datasets / name).exists():
+            return name
+        earlier = newest_manifest(folder)
+        if not earlier or not (found := find_dataset(datasets, earlier.fingerprints, number)):
+            raise UserError(
+                "This config was published without the name of its dataset. Name the same data "
+                "with --set data.dataset=NAME."
+            )
+        return found
+
+    weights = {own_name(n, name): w for n, (name, w) in enumerate(config.data.weights.items())}
+    return [] if weights == config.data.weights else [Setting(MIXTURE_KEY, weights, str(datasets))]
 
 
 def _check_machines_agree(experiment: Experiment, world: World) -> None:
     first, *others = world.gather(experiment)
     for rank, other in enumerate(others, 1):
         differing = list(first.config.differences(other.config))
-        if other.checksums != first.checksums:
+        if (other.checksums, other.test_checksums) != (first.checksums, first.test_checksums):
             differing.append("the token files")
+        if [*other.config.data.weights.values()] != [*first.config.data.weights.values()]:
+            differing.append(MIXTURE_KEY)
         if not differing and first.code and other.code and other.code.change_from(first.code):
             differing.append("their code")
         # These decide when ranks talk.
@@ -198,79 +197,3 @@ def _introduction(config: Config, plan: Plan, world: World) -> str:
         "rank and step",
     ]
     return "\n".join(lines)
-
-
-def _finish(run: Run, last_step: int, name: str) -> RunReport:
-    """Train what is left, measure the test loss if that was all, and write the report."""
-    resumed = run.step > 0
-    if run.step >= last_step:  # --stop-after 0, or a run that was cut off after its last step
-        save_checkpoint(run, is_leaving=True)
-    interrupted = run_steps(run, last_step)
-
-    val_loss, test = run.val_loss, None
-    if run.step == run.plan.steps and not interrupted and not run.watch.diverged_at:
-        if val_loss is None and (late := held_out_loss(run, run.data.validation, "validation")):
-            val_loss = late.loss  # a signal had cut it short
-        _check_trained(run)
-        test = held_out_loss(run, run.data.test, "test")
-        if test:
-            run.watch.conclude(run.step, test.loss)
-        if run.watch.diverged_at:
-            test = None
-
-    report = _report(run, name, val_loss, test, resumed)
-    run.trainer.world.agree(lambda: run.writer.finish(report, run.history))
-    run.tracker.finish(report)
-    return report
-
-
-def _check_trained(run: Run) -> None:
-    model, world = run.trainer.model, run.trainer.world
-    if has_only_our_parts(model.config):
-        return
-    length = min(model.config.context_length, CHECKED_LENGTH)
-    count = min(CHECKED_SEQUENCES, run.data.held_out.count_sequences(length, run.data.test))
-    text = run.data.held_out.sequences(np.arange(count), length, run.data.test.start)
-    ids = torch.from_numpy(text[:, :-1]).to(model.device)
-    if leak := next(filter(None, world.gather(leak_after_training(model, ids))), None):
-        raise UserError(f"The run gets no test loss. {leak}")
-
-
-def _report(
-    run: Run, name: str, val_loss: float | None, test: HeldOutLoss | None, resumed: bool
-) -> RunReport:
-    world = run.trainer.world
-    status: Status = "diverged" if run.watch.diverged_at else "completed" if test else "stopped"
-    tokens = run.step * run.plan.tokens_per_step
-    rate = tokens / run.seconds if run.seconds else None
-    return RunReport(
-        **dict(run.experiment),
-        name=name,
-        status=status,
-        steps=run.step,
-        planned_steps=run.plan.steps,
-        skipped_steps=sum(metrics.skipped for metrics in run.history),
-        diverged_at=run.watch.diverged_at,
-        tokens=tokens,
-        parameters=run.plan.parameters,
-        active_parameters=count_active_parameters(run.config.model),
-        val_loss=val_loss,
-        test_loss=test.loss if test else None,
-        test_tokens=test.tokens if test else None,
-        train_seconds=run.seconds,
-        tokens_per_second=rate,
-        mfu=rate and world.device.mfu(rate * flops_per_token(run.config.model) / world.size),
-        device=world.device.name,
-        ranks=world.size,
-        precision=world.device.precision,
-        compiled=world.device.compiled,
-        microbatch_size=run.trainer.microbatch,
-        notes=list(world.device.notes),
-        resumed=resumed,
-        side_by_side=int(os.environ.get(SIDE_BY_SIDE, 1)),
-        versions={
-            "gptlab": gpt.__version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-        },
-    )

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpt.config import Config, Slice
+from gpt.config import Config
 from gpt.data.batches import batch_at
-from gpt.data.dataset import TokenData
+from gpt.data.dataset import HeldOut, TokenData
 from gpt.data.token_file import TokenFile
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.model.scalars import ADDED_LOSSES, PART_METRICS
@@ -95,8 +95,8 @@ def run_steps(run: Run, last_step: int) -> bool:
                 wants_validation = run.watch.may_be_the_text
             else:
                 wants_validation = due and not interrupted
-            if wants_validation:
-                interrupted |= not validate(run)
+            if wants_validation and run.data.validation:
+                interrupted |= not validate(run, run.data.validation)
 
             run.writer.log(recent)
             is_leaving = interrupted or last.step == last_step or bool(run.watch.diverged_at)
@@ -175,9 +175,9 @@ def suspect_the_compiler(run: Run) -> None:
         raise
 
 
-def validate(run: Run) -> bool:
+def validate(run: Run, tokens: HeldOut) -> bool:
     """Returns whether it got to the end. If not, a verdict that it might have lifted waits too."""
-    if result := held_out_loss(run, run.data.validation, "validation"):
+    if result := held_out_loss(run, tokens, "validation"):
         run.history[-1].val_loss = result.loss
         run.watch.observe_validation(result.loss)
     else:
@@ -185,14 +185,15 @@ def validate(run: Run) -> bool:
     return result is not None
 
 
-def held_out_loss(run: Run, part: Slice, what: str) -> HeldOutLoss | None:
+def held_out_loss(run: Run, tokens: HeldOut, what: str) -> HeldOutLoss | None:
     """None if a request to stop cut the measurement short."""
 
     def carry_on(done: float) -> bool:
         run.tracker.evaluating(what, run.step, done)
         return not run.stop_requested()
 
-    world, file, length = run.trainer.world, run.data.held_out, run.config.model.context_length
+    world, length = run.trainer.world, run.config.model.context_length
+    file, part = tokens.file, tokens.part
     share = (world.rank, world.size)
     sums = loss_sums(run.trainer.model, file, part, length, world.device.dtype, share, carry_on)
     sums = world.sum(sums)
@@ -222,13 +223,16 @@ def has_finite_weights(trainer: Trainer) -> bool:
     return not any(trainer.world.gather(bool(faults)))
 
 
-def prefetch(file: TokenFile, config: Config, rows: range, steps: range) -> Generator[Tensor]:
+def prefetch(
+    files: list[TokenFile], config: Config, rows: range, steps: range
+) -> Generator[Tensor]:
     """This rank's batches, read a few steps early so that a slow disk does not hold up a step."""
     with ThreadPoolExecutor(1) as reader:
         ahead = deque(
-            reader.submit(batch_at, step, file, config, rows) for step in steps[:PREFETCHED_BATCHES]
+            reader.submit(batch_at, step, files, config, rows)
+            for step in steps[:PREFETCHED_BATCHES]
         )
         for step in steps:
             if (later := step + PREFETCHED_BATCHES) in steps:
-                ahead.append(reader.submit(batch_at, later, file, config, rows))
+                ahead.append(reader.submit(batch_at, later, files, config, rows))
             yield torch.from_numpy(ahead.popleft().result())
