@@ -199,3 +199,12 @@ def lock(path: Path, *, if_taken: str | None = None) -> IO[bytes]:
             file.close()
             raise UserError(if_taken) from None
     return file
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

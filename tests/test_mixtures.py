@@ -147,3 +147,10 @@ def test_eval_scores_every_byte_of_a_text(texts):
     assert found["test_tokens"] == len(ids) - 1
     assert found["test_loss"] == pytest.approx(total / (len(ids) - 1), 1e-5)
     assert found["bits_per_byte"] == pytest.approx(found["test_loss"] / np.log(2))
+
+
+def test_an_export_is_measured_on_its_runs_test_slice():
+    train("run").ok()
+    gptlab("export", "run", "--out", "out").ok()
+    found = measured("out", "datasets/tiny")
+    assert (found["start"], found["test_loss"]) == (1000, pytest.approx(report("run")["test_loss"]))

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -13,8 +14,9 @@ from support.processes import Forked, gptlab
 from support.texts import TEXTS, documents, json_lines, parquet, prepare, tokens
 
 from gpt.data import pieces, spool
-from gpt.data.tokenizer import GPT2_REPO, GPT2_REVISION, gpt2_file
+from gpt.data.tokenizer import GPT2_REPO, GPT2_REVISION, gpt2_file, load_tokenizer
 
+WORDS = sorted(set(re.findall("[a-z]+", "".join(topics.values()))))
 MANY = [f"{number} {text[:700]}" for number in range(8) for text in topics.values()]
 
 
@@ -77,9 +79,9 @@ def test_of_a_few_books_a_little_of_each_is_held_out(sizes):
     Path("a.jsonl").write_bytes(json_lines(map(words, alphabets, sizes, [rng] * 3)))
     prepare("a.jsonl", fraction=0.01).ok()
     assert len(tokens()) + len(tokens("validation")) == sum(sizes) + len(sizes)
-    assert len(tokens("validation")) / sum(sizes) == pytest.approx(0.01, 0.05)
+    assert len(tokens("validation")) / sum(sizes) == pytest.approx(0.01, 0.1)
     for letters, size in zip(alphabets, sizes):
-        assert share_of(letters, tokens()) == pytest.approx(size / sum(sizes), 0.02)
+        assert share_of(letters, tokens()) == pytest.approx(size / sum(sizes), 0.03)
         assert share_of(letters, tokens("validation")) > 0
 
 
@@ -104,6 +106,35 @@ def test_texts_that_differ_in_their_last_line_end_land_on_one_side(count, length
     stretches = [held[start : start + 40] for start in range(0, len(held) - 40, 40)]
     assert len(stretches) > 200
     assert not any(stretch in trained for stretch in stretches)
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "gpt2"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: f"A title\n{text}\nThe end.",
+        lambda text: text.replace("\n\n", "\n").replace(". ", ".  "),
+        lambda text: text[50_000:],
+    ],
+)
+def test_two_editions_of_a_book_are_held_out_in_the_same_places(edit, tokenizer):
+    rng = random.Random(0)
+    lines = (
+        " ".join(rng.choices(WORDS, k=9)) + rng.choice([". ", "\n", "\n\n"]) for _ in range(5000)
+    )
+    Path("a.jsonl").write_bytes(json_lines([book := "".join(lines), edit(book)]))
+    prepare("a.jsonl", f"--tokenizer={tokenizer}", fraction=0.1).ok()
+    decode = load_tokenizer(tokenizer).to_bytes
+    trained, held = (b"".join(decode(tokens(side)).split()) for side in ("train", "validation"))
+    leaked = [held[start : start + 50] in trained for start in range(0, len(held) - 50, 50)]
+    assert (len(leaked) > 500, np.mean(leaked) < 0.03) == (True, True)
+
+
+@pytest.mark.parametrize("text", ["a" * 30_000, "to be or not to be " * 2000, MANY[0] * 50])
+def test_text_that_only_repeats_itself_still_gets_a_validation_file(text):
+    Path("a.txt").write_text(text)
+    prepare("a.txt", fraction=0.1).ok()
+    assert len(tokens("validation")) / len(text) == pytest.approx(0.1, 0.4)
 
 
 def test_a_dataset_is_replaced_only_when_asked_and_other_files_never():

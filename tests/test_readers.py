@@ -84,6 +84,7 @@ SAVED = {
     "nested.tar.xz": tarred(
         {"a.parquet": parquet(TEXTS[:2]), "b.txt.gz": gzip.compress(TEXTS[2].encode())}, "xz"
     ),
+    "joined.csv": table() + windows(b"id,text\n"),
     "padded.csv": b"My notes,\n" + table(),
     "prose.csv": b"Notes, 2026, final\n" + table(),
     "clean.jsonl": json_lines(TEXTS),
@@ -150,6 +151,8 @@ def test_empty_documents_are_counted_in_the_record():
         ),
         ("a.csv", b"type, content\n\ntext, First post\n\nlink, A page", ["'type', 'content'"]),
         ("a.csv", b',type,content\n0,text,"Hello, all"\n1,link,A page', ["'type', 'content'"]),
+        ("a.csv", b"id,text,label\n1,first\nsecond,pos", ["line 2", "2 fields"]),
+        ("a.csv", b"id,text\n1,a\ntext,id\nb,2", ["line 3", "another order"]),
         ("a.csv", b"type\nphoto\ntext\nlink", ["no column 'text'", "'type'"]),
         ("a.tsv", b'text\n"Wait\nBus\nIt is 27"\nHome', ["line 2", "--quoting"]),
         ("a.tsv", b'id\ttext\n1\t"Stop," she said.\n2', ["--quoting none"]),
@@ -275,6 +278,14 @@ def test_notes_that_are_named_like_splits_are_all_read():
     )
     prepare("notes").ok()
     assert len(documents()) == 5
+
+
+def test_a_dataset_among_other_texts_gives_its_split_and_they_are_all_read():
+    names = ["books/a.txt", "books/blood-test.txt", "wiki/test.txt", "wiki/train.txt"]
+    write_files("all", {name: name.encode() for name in names})
+    assert "wiki/test.txt" in prepare("all").ok().err
+    assert documents() == [*names[:2], names[3]]
+    prepare("all/books/a.txt", "--split=test", out="none").refused("no splits")
 
 
 def test_a_loading_script_is_no_text():

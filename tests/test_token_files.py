@@ -13,7 +13,8 @@ from support.runs import report, train, train_args, write_dataset
 
 from gpt.config import load_config
 from gpt.data import checksums
-from gpt.data.batches import batch_at, shuffled
+from gpt.data.batches import batch_at
+from gpt.data.permutation import shuffled
 from gpt.data.token_file import TokenFile
 
 TOKENS = (np.arange(5000) % 251).astype(np.uint16)

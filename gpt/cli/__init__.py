@@ -13,8 +13,9 @@ import gpt
 from gpt import files, streams
 from gpt.cli.bench import bench
 from gpt.cli.configs import configs
+from gpt.cli.evaluate import evaluate
 from gpt.cli.gpus import gpus
-from gpt.cli.models import evaluate, export, sample, upload
+from gpt.cli.models import export, sample, upload
 from gpt.cli.prepare import convert, prepare
 from gpt.cli.studies import report, study
 from gpt.cli.train import train

@@ -1,14 +1,12 @@
-"""gptlab eval, sample, export and upload: the commands that take a MODEL"""
+"""gptlab sample, export and upload"""
 
-import os
+import shlex
 from pathlib import Path
 
 import click
 
-from gpt.cli.common import FOLDER, Number, Whole, echo, echo_fields, json_option, trust_option
-from gpt.cli.reading import read_options
+from gpt.cli.common import Folder, Number, Whole, echo, trust_option
 from gpt.console import printable
-from gpt.data.documents import ReadOptions
 from gpt.errors import UserError
 
 MODEL_HELP = (
@@ -19,74 +17,6 @@ MODEL_HELP = (
 device_option = click.option(
     "--device", type=click.Choice(["auto", "cuda", "mps", "cpu"]), default="auto", show_default=True
 )
-
-
-@click.command("eval", epilog=MODEL_HELP)
-@click.argument("model")
-@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option(
-    "--start",
-    "--offset",
-    type=Whole(0),
-    help="Measure from this token on. Under torchrun, write --offset.",
-)
-@click.option("--tokens", type=Whole(1), help="Measure this many tokens.")
-@click.option("--like", metavar="RUN", type=FOLDER, help="Use this run's test slice and context.")
-@device_option
-@click.option(
-    "--precision",
-    type=click.Choice(["auto", "bf16", "fp16", "fp32"]),
-    help="Default: the run's own, and fp32 for other models.",
-)
-@json_option
-@trust_option
-@read_options
-def evaluate(
-    model: str,
-    sources: tuple[str, ...],
-    reading: ReadOptions,
-    start: int | None,
-    tokens: int | None,
-    like: Path | None,
-    device: str,
-    precision: str | None,
-    as_json: bool,
-    trust_code: bool,
-) -> None:
-    """Measure a model's loss on held-out tokens or on text.
-
-    Of a dataset's folder it takes the test slice, and of any SOURCE that `gptlab prepare` reads all
-    the text. It runs alone or under torchrun.
-    """
-    from gpt.inference.loading import load_model
-    from gpt.training.evaluate import evaluate_model
-
-    loaded = load_model(model, trust_code=trust_code)
-    result = evaluate_model(
-        loaded,
-        sources,
-        reading,
-        like=like,
-        start=start,
-        tokens=tokens,
-        device=device,
-        precision=precision,
-    )
-    if os.environ.get("RANK", "0") != "0":
-        return
-    if as_json:
-        echo(result.model_dump_json(indent=2))
-        return
-    error = f" ± {result.standard_error:.6f} (standard error)" if result.standard_error else ""
-    echo_fields(
-        {
-            "Loss": f"{result.test_loss:.6f}{error}",
-            "Perplexity": f"{result.perplexity:,.3f}",
-            "Bits per byte": f"{result.bits_per_byte:.4f}" if result.bits_per_byte else "unknown",
-            "Tokens": f"{result.test_tokens:,} from {result.start:,} on, in windows of "
-            f"{result.context_length:,}",
-        }
-    )
 
 
 @click.command(epilog=MODEL_HELP)
@@ -117,7 +47,6 @@ def sample(
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
     from gpt.config import TrainConfig
-    from gpt.data.tokenizer import load_tokenizer
     from gpt.inference.loading import load_model
     from gpt.inference.sampling import Sampling, stream_text
     from gpt.training.devices.device import choose_device
@@ -125,7 +54,7 @@ def sample(
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise UserError("--prompt is not UTF-8 text. Convert it, with iconv for example.")
     loaded = load_model(model, trust_code=trust_code)
-    tokenizer = load_tokenizer(loaded.tokenizer)
+    tokenizer = loaded.text_tokenizer()
     target = choose_device(TrainConfig.model_validate({"device": device, "compile": False})).target
     how = Sampling(max_tokens, temperature, top_k, top_p, seed)
     click.echo(printable(prompt), nl=False)
@@ -136,15 +65,26 @@ def sample(
 
 @click.command(epilog=MODEL_HELP)
 @click.argument("model")
-@click.option("--out", type=FOLDER, required=True, help="The folder to make.")
-@click.option("--overwrite", is_flag=True, help="Replace an export that is already in the folder.")
+@click.option("--out", type=Folder(path_type=Path), required=True, help="The folder to make.")
+@click.option("--gguf", is_flag=True, help="Write OUT/model.gguf, or OUT if it ends in .gguf.")
+@click.option("--overwrite", is_flag=True, help="Replace an export that is already there.")
 @trust_option
-def export(model: str, out: Path, overwrite: bool, trust_code: bool) -> None:
-    """Write a Hugging Face model folder, with a model card."""
+def export(model: str, out: Path, gguf: bool, overwrite: bool, trust_code: bool) -> None:
+    """Write a Hugging Face model folder, with a model card, or a file for llama.cpp."""
     from gpt.hub.export import export
     from gpt.inference.loading import load_model
 
     loaded = load_model(model, trust_code=trust_code)
+    if gguf or out.suffix == ".gguf":
+        from gpt.hub.gguf_file import export_gguf
+
+        export_gguf(
+            loaded,
+            path := out if out.suffix == ".gguf" else out / "model.gguf",
+            overwrite=overwrite,
+        )
+        echo(f"Run it with llama-completion --model {shlex.quote(str(path))} --prompt The")
+        return
     remote_code = export(loaded, out, out.resolve().name, overwrite=overwrite)
     arguments = repr(str(out)) + ", trust_remote_code=True" * remote_code
     echo(f"Load it with AutoModelForCausalLM.from_pretrained({arguments})")

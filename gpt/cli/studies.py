@@ -81,15 +81,22 @@ def study(
 
 
 @click.command()
-@click.argument("runs", metavar="FOLDER...", nargs=-1, required=True, type=FOLDER)
+@click.argument("runs", metavar="RUN|STUDY|MODEL...", nargs=-1, required=True, type=FOLDER)
 @click.option(
     "--out", type=FOLDER, default="comparison", show_default=True, help="For the report and charts."
 )
-def report(runs: tuple[Path, ...], out: Path) -> None:
-    """Put runs, and the arms of studies, side by side in a table and in charts."""
+@click.option(
+    "--datasets", type=FOLDER, default="datasets", show_default=True, help="To test a MODEL on."
+)
+@trust_option
+def report(runs: tuple[Path, ...], out: Path, datasets: Path, trust_code: bool) -> None:
+    """Put runs, studies and models side by side, in a table and in charts.
+
+    A run may still be going. Any other MODEL is measured on the first run's test.
+    """
     from gpt.study.side_by_side import compare
 
-    _echo_sections(compare(list(runs), out))
+    _echo_sections(compare(list(runs), out, datasets, trust_code))
     echo(f"Report: {out / 'report.md'}")
 
 

@@ -19,12 +19,23 @@ from gpt.config.values import (
     Section,
     Share,
     ShareBelowOne,
+    Steps,
     Switch,
     Whole,
 )
 
 VOCAB_SIZES = {"gpt2": 50_257, "bytes": 257}
 LEFT_OUT = "left out"
+# The keys of `train` in which a branch may differ from its parent.
+RATE_KEYS = ("learning_rate", "embedding_learning_rate", "head_learning_rate", "muon_learning_rate")
+SCHEDULE_KEYS = (
+    "schedule",
+    "decay_fraction",
+    "final_lr_fraction",
+    "warmup_fraction",
+    "warmup_steps",
+)
+BRANCH_KEYS = ("tokens", "learning_rate_scale", *RATE_KEYS, *SCHEDULE_KEYS)
 
 # Marks a setting that may differ when a run is resumed: it changes at most the rounding.
 FREE: Any = Field(json_schema_extra={"free": True})
@@ -172,7 +183,9 @@ class TrainConfig(Section):
     seed: Whole = 42
     """Decides the initial weights, the data order and dropout."""
     init_from: str | None = None
-    """Start from the weights of this [model](models.md#continued-pretraining)."""
+    """Start from the weights of this [model](continuing.md#from-a-models-weights)."""
+    branch_from: str | None = None
+    """[Carry this checkpoint further](continuing.md), with its optimizer, step and data."""
     nudge: bool = False
     """Move every initial weight but the zeros to a neighbouring float: a study's control."""
     tokens: Budget = "chinchilla"
@@ -203,6 +216,8 @@ class TrainConfig(Section):
     """The last step's rate, as a share of the peak."""
     warmup_fraction: Share = 0.05
     """The share of steps over which the rate rises to its peak."""
+    warmup_steps: Whole | None = None
+    """The same as a number of steps, in place of `warmup_fraction`."""
     adam_beta1: ShareBelowOne = 0.9
     """AdamW's decay of the gradient's mean."""
     adam_beta2: ShareBelowOne = 0.999
@@ -223,6 +238,8 @@ class TrainConfig(Section):
     """How many of the newest checkpoints to keep."""
     keep_best: Annotated[bool, FREE] = True
     """Also keep the checkpoint with the lowest validation loss."""
+    keep_steps: Annotated[Steps, FREE] = ()
+    """Also save at each of these steps, and keep those checkpoints."""
     device: Annotated[Literal["auto", "cuda", "mps", "cpu"], AnyCase, FREE] = "auto"
     """`cuda`, `mps` or `cpu`. `auto` takes the first that exists."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
@@ -236,10 +253,14 @@ class TrainConfig(Section):
     collective_timeout: Annotated[Positive, Field(le=1e6), FREE] = 600
     """Seconds that a rank waits for another that has stopped answering."""
 
+    @property
+    def parent(self) -> str | None:
+        return self.branch_from or self.init_from
+
 
 class WandbConfig(Section):
     project: Annotated[str | None, FREE] = None
-    """Log to this [Weights & Biases](models.md#weights--biases) project. Left out, wandb is off."""
+    """Log to this [Weights & Biases](watching.md#weights--biases) project. Left out, wandb is off."""
     entity: Annotated[str | None, FREE] = None
     """The project's team. Left out, the account's default."""
     name: Annotated[str | None, FREE] = None

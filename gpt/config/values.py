@@ -81,7 +81,7 @@ def _write_datasets(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else () if value is None else value
+    return [value] if isinstance(value, str | int) else () if value is None else value
 
 
 AnyCase = BeforeValidator(_lower)
@@ -97,6 +97,7 @@ CountOrAuto = Annotated[Literal["auto"] | int, _word_or_count("auto", "12")]
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed), PlainSerializer(list)]
+Steps = Annotated[tuple[Count, ...], BeforeValidator(_listed), PlainSerializer(list)]
 Weight = Annotated[float, Field(ge=0, le=1e18)]
 Datasets = Annotated[
     str | tuple[tuple[str, float], ...],

@@ -1,47 +1,44 @@
 """Which sequences a step trains on. That follows from the step alone, so there is no state."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from gpt.config import Config
 from gpt.data.mixture import Indices, deal
+from gpt.data.permutation import shuffled
 from gpt.data.token_file import TokenFile
+from gpt.data.unseen import Unseen, Visit
 
 
-def batch_at(step: int, files: Sequence[TokenFile], config: Config, rows: range) -> Indices:
-    """Some rows of the global batch of `step` (from 1), each of context length + 1 tokens."""
+def batch_at(
+    step: int,
+    files: Sequence[TokenFile],
+    config: Config,
+    rows: range,
+    visits: Sequence[Sequence[Visit]] = (),
+) -> Indices:
+    """Some rows of the global batch of `step` (from 1), each of context length + 1 tokens.
+
+    A file's first epoch is what its `visits`, those of the model's earlier runs, have left unread.
+    """
     length, weights = config.model.context_length, list(config.data.weights.values())
     positions = (step - 1) * config.train.batch_size + np.array(rows)
     batch = np.empty((len(rows), length + 1), np.int64)
     for number, (file, (own, turns)) in enumerate(zip(files, deal(positions, weights))):
-        count = file.count_sequences(length)
-        epochs, indices = np.divmod(turns, count)
-        for epoch in np.unique(epochs) if config.data.shuffle else ():
-            key = f"{config.train.seed}/{epoch}" + (f"/{number}" if number else "")
-            indices[epochs == epoch] = shuffled(indices[epochs == epoch], count, key)
-        batch[own] = file.sequences(indices, length)
+        unseen, whole = Unseen(len(file), visits[number] if visits else ()), Unseen(len(file))
+        first = unseen.count(length)
+        later, indices = np.divmod(turns - first, max(1, whole.count(length)))
+        epochs, indices = np.maximum(later + 1, 0), np.where(turns < first, turns, indices)
+        for epoch in np.unique(epochs):
+            pool, chosen = whole if epoch else unseen, indices[epochs == epoch]
+            if key := order_key(config, number, epoch):
+                chosen = shuffled(chosen, pool.count(length), key)
+            batch[own[epochs == epoch]] = file.rows(pool.starts(chosen, length), length)
     return batch
 
 
-def shuffled(indices: Indices, count: int, key: str) -> Indices:
-    """Where a keyed permutation of range(count) sends `indices`, computed without building it.
-
-    A Feistel network permutes the numbers of an even bit length. Applying it again to whatever
-    lands outside the range leaves a permutation of the range.
-    """
-    half = max(4, -(-count.bit_length() // 2))
-    low = (1 << half) - 1
-    round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest()[:48], "<u8")
-    values = indices.astype(np.uint64)
-    pending = np.ones(len(values), bool)
-    while pending.any():
-        left, right = values[pending] >> half, values[pending] & low
-        for round_key in round_keys:
-            mixed = (right + round_key) * 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
-            mixed = (mixed ^ (mixed >> 32)) * 0x9E3779B97F4A7C15
-            left, right = right, left ^ (mixed >> (64 - half))
-        values[pending] = (left << half) | right
-        pending = values >= count
-    return values.astype(np.int64)
+def order_key(config: Config, number: int, epoch: int = 0) -> str | None:
+    """For the dataset at this place in the mixture. None if it is read in order."""
+    key = f"{config.train.seed}/{epoch}" + (f"/{number}" if number else "")
+    return key if config.data.shuffle else None

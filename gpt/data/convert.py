@@ -1,6 +1,8 @@
 """Other tools' token files to ours: nanoGPT's, llm.c's and build-nanogpt's."""
 
+import filecmp
 import glob
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -44,6 +46,11 @@ def convert(
             f"--train and --validation both match {min(both).name}. Narrow one of them."
         )
     sides = [list(map(_describe, side)) for side in paths]
+    for held, trained in itertools.product(*reversed(sides)):
+        if held.tokens == trained.tokens > 0 and filecmp.cmp(
+            held.path, trained.path, shallow=False
+        ):
+            raise UserError(f"{held.path} is a copy of {trained.path}. Leave one of them out.")
     total, name = sum(shard.tokens for side in sides for shard in side), tokenizer or "gpt2"
     if not any(shard.tokens for shard in sides[0]):
         raise UserError("The files of --train hold no tokens. Name others.")

@@ -1,18 +1,21 @@
 """A run's dataset: fetch it if need be, open it, and refuse it if it cannot serve the config."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpt import files
 from gpt.config import Config, Slice
+from gpt.data.batches import batch_at
 from gpt.data.builtin import BUILTIN_DATASETS, prepare_builtin
 from gpt.data.checksums import full_checksum
 from gpt.data.dataset_folder import FORMAT_VERSION, RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
 from gpt.data.download import download, public_origin, remove_partials
-from gpt.data.mixture import counts
+from gpt.data.mixture import Indices, counts
 from gpt.data.token_file import CONVERT_HINT, TokenFile
+from gpt.data.unseen import Visit
 from gpt.errors import UserError, check_format
 from gpt.hub_client import HUB_ID
 
@@ -39,6 +42,11 @@ class TokenData:
     fingerprints: dict[str, str]
     checksums: dict[str, str]
     hub_datasets: list[str]
+    visits: list[Sequence[Visit]]
+    """For each training file, what the model's earlier runs have read of it."""
+
+    def batch(self, step: int, config: Config, rows: range) -> Indices:
+        return batch_at(step, self.train, config, rows, self.visits)
 
 
 def role(side: str, number: int) -> str:
@@ -46,7 +54,10 @@ def role(side: str, number: int) -> str:
     return f"{side} {number + 1}" if number else side
 
 
-def open_dataset(config: Config, datasets: Path, tokens_needed: int) -> TokenData:
+def open_dataset(
+    config: Config, datasets: Path, tokens_needed: int, visits: Mapping[str, Sequence[Visit]]
+) -> TokenData:
+    """`visits` are by a training file's fingerprint."""
     data, length = config.data, config.model.context_length
     folders = {name: fetch(name, datasets) for name in [*data.weights, *data.test_sets]}
 
@@ -68,7 +79,8 @@ def open_dataset(config: Config, datasets: Path, tokens_needed: int) -> TokenDat
         test_sets[name] = HeldOut(file, default_test(file))
     checksums = {key: full_checksum(file) for key, file in used.items()}
     origins = list(filter(None, map(public_origin, folders.values())))
-    return TokenData(train, validation, test, test_sets, fingerprints, checksums, origins)
+    read = [visits.get(fingerprints[role("train", number)], ()) for number in range(len(train))]
+    return TokenData(train, validation, test, test_sets, fingerprints, checksums, origins, read)
 
 
 def _own_slices(file: TokenFile, config: Config) -> tuple[HeldOut | None, HeldOut | None]:
@@ -138,7 +150,9 @@ def default_test(file: TokenFile) -> Slice:
 
 
 def check_slice(file: TokenFile, part: Slice, length: int, name: str) -> None:
-    if part.stop > len(file) > 0:
+    if not len(file):
+        raise UserError(f"{file.path} is empty. Prepare it with a --validation-fraction above 0.")
+    if part.stop > len(file):
         raise UserError(
             f"{name} runs to token {part.stop:,}, past the end of {file.path}, which has "
             f"{len(file):,}. Lower its start or its tokens."
@@ -189,7 +203,7 @@ def fetch(name: str, datasets: Path) -> Path:
         if name not in BUILTIN_DATASETS and not is_hub_id:
             raise UserError(
                 f"{folder} lacks {TRAIN_FILE} or {VALIDATION_FILE}. Make them with `gptlab prepare "
-                f"SOURCE --out {folder}`, or set data.dataset to a Hub id such as user/name."
+                f"SOURCE --out {folder}`, or name a Hub id such as user/name."
             )
         with files.lock(files.scratch(folder, "fetching")):
             if is_hub_id and not is_there(folder):

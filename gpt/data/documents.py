@@ -64,10 +64,12 @@ def as_document(value: object, where: object, encoding: str) -> Document:
         except UnicodeError as error:
             remedy = "Name another column with --text-column, or their encoding with --encoding"
             raise UnreadableError(f"{where}: the bytes are no {encoding} text", remedy) from error
+    if value != value:  # NaN, which pandas writes for a missing value
+        return []
     if not isinstance(value, str | None):
         raise UserError(
-            f"{where}: the text column holds a {type(value).__name__}, not text. Name the right "
-            "column with --text-column."
+            f"{where}: the text column holds {value!r:.40}, not text. Name the right column with "
+            "--text-column, or save one record for each text."
         )
     if value and not is_unicode(value):
         raise UnreadableError(f"{where}: the text has half of a surrogate pair", "Mend it")

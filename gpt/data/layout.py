@@ -1,11 +1,13 @@
 """Which files of a folder or an archive are the text: not pictures, a card, or the other splits."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 
 from gpt import files
 from gpt.console import say
+from gpt.data.dataset_folder import RECORD_FILE
 from gpt.data.documents import ReadOptions
 from gpt.data.readers import READERS
 from gpt.data.readers.archives import ARCHIVES
@@ -17,7 +19,9 @@ NOT_TEXT = re.compile(
     r"png|jpe?g|gif|webp|ico|heic|bmp|tiff?|pdf|docx?|xlsx?|pptx?|od[tsp]|epub|7z|rar|mp[34]|mov|wav"
     rf"|ttf|woff2?|pyc|so|db|pt|pkl|{'|'.join(TOKEN_FORMATS)}"
 )
-ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|citation|changelog|dataset_infos?)(\.\w+)?", re.I)
+ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|citation|changelog)(\.\w+)?|(dataset_(infos?|dict)|state)\.json", re.I
+)
 LOADING_SCRIPT = re.compile(rb"^class \w+\(\s*(datasets\.)?\w+BasedBuilder\s*\)", re.MULTILINE)
 
 # The Hub's rules: a shard's name, or else one of these words in a folder's or a file's name.
@@ -30,7 +34,7 @@ SPLIT_WORDS = {
 
 
 def is_text(path: PurePath) -> bool:
-    return not NOT_TEXT.fullmatch(format_of(path))
+    return not NOT_TEXT.fullmatch(format_of(path)) and path.name != RECORD_FILE
 
 
 def is_hidden(path: PurePath) -> bool:
@@ -42,6 +46,7 @@ def declared_files(folder: Path, options: ReadOptions) -> list[Path] | None:
     if splits := files.peek_json(folder / "dataset_dict.json").get("splits"):
         folder /= _choose(options.split, splits, folder)
     if saved := files.peek_json(folder / "state.json").get("_data_files"):
+        refuse_split(None if splits else options.split, folder)
         return [folder / entry["filename"] for entry in saved]
     card = files.head(folder / "README.md", 2**22).replace(b"\r\n", b"\n")
     if not card.startswith(b"---\n") or b"\nconfigs:" not in card.partition(b"\n---")[0]:
@@ -73,27 +78,53 @@ def without_scripts(folder: Path, paths: list[Path]) -> list[Path]:
     return rest
 
 
-def data_files(sizes: Mapping[PurePath, int], where: object, split: str | None) -> list[PurePath]:
+def data_files(sizes: Mapping[PurePath, int], where: Path, split: str | None) -> list[PurePath]:
     """Of text files by their paths inside a folder or an archive. Of mere notes, that is all."""
+    kept, has_splits = _without_others(sizes, where, split)
+    if not has_splits:
+        refuse_split(split, where)
+    if left_out := sorted(sizes.keys() - set(kept)):
+        why = "of another split, or about the data" if has_splits else "about the data"
+        examples = ", ".join(map(str, left_out[:3]))
+        say(f"Files of {where} left out as {why}: {len(left_out)}, such as {examples}")
+    return sorted(kept)
+
+
+def refuse_split(split: str | None, where: Path) -> None:
+    if split not in (None, "train"):
+        raise UserError(f"{where} has no splits. Drop --split, or name the files themselves.")
+
+
+def _without_others(
+    sizes: Mapping[PurePath, int], where: Path, split: str | None
+) -> tuple[list[PurePath], bool]:
+    """The flag says whether it is a dataset with splits, or holds one."""
     data = {path: size for path, size in sizes.items() if not ABOUT_THE_DATA.fullmatch(path.name)}
     splits = {path: name for path in data if (name := _split_of(path))}
     names = list(dict.fromkeys(splits.values()))
-    has_records = any(format_of(path) in READERS for path in splits)
-    is_split = 2 * sum(data[path] for path in splits) > sum(data.values()) and (
-        split or len(names) > 1 or (has_records and len(data) < len(sizes))
+    are_records = all(format_of(path) in READERS for path in splits)
+    # Beside records there may be a script or two, but a text file is never left out on a guess.
+    others = [path for path in data if path not in splits]
+    is_stray = all(path.suffix == ".py" or len(path.parts) == 1 for path in others) and are_records
+    is_all = not others or (
+        is_stray and sum(map(data.__getitem__, others)) < sum(data.values()) / 2
     )
-    if is_split:
+    if splits and is_all and (split or len(names) > 1 or (are_records and len(data) < len(sizes))):
         name = _choose(split, names, where)
-        kept, why = [path for path in splits if splits[path] == name], f"not in the split {name}"
-    elif split not in (None, "train"):
-        raise UserError(f"{where} has no splits. Drop --split, or name the files themselves.")
-    elif data and all(format_of(path) in READERS for path in data):
-        kept, why = list(data), "not data"
-    else:
-        return list(sizes)
-    if left_out := sorted(sizes.keys() - set(kept)):
-        say(f"Files of {where} left out as {why}: {len(left_out)}, such as {left_out[0]}")
-    return kept
+        return [path for path in splits if splits[path] == name], True
+
+    is_data = data and all(format_of(path) in READERS for path in data)
+    kept, has_splits, folders = [], False, defaultdict[str, dict[PurePath, int]](dict)
+    for path, size in (data if is_data else sizes).items():
+        if len(path.parts) == 1:
+            kept.append(path)
+        else:
+            folders[path.parts[0]][PurePath(*path.parts[1:])] = size
+    for folder, inside in folders.items():
+        found, is_split = _without_others(inside, where / folder, split)
+        kept += [folder / path for path in found]
+        has_splits |= is_split
+    return kept, has_splits
 
 
 def _split_of(path: PurePath) -> str | None:
@@ -101,7 +132,7 @@ def _split_of(path: PurePath) -> str | None:
         return None
     if path.parent.name == "data" and (shard := SHARD.match(path.name)):
         return shard[1]
-    words = re.split(r"[-._ /0-9]+", path.as_posix().lower())
+    words = re.split(r"[-._ /0-9]+|set\b", path.as_posix().lower())
     return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
 
 
@@ -109,4 +140,7 @@ def _choose(asked: str | None, splits: list[str], where: object) -> str:
     name = asked or "train"
     if found := next((n for n in (name, SPLIT_WORDS.get(name.lower())) if n in splits), None):
         return found
-    raise UserError(f"{where} has no split {name}. Name one with --split. {suggest(name, splits)}")
+    raise UserError(
+        f"{where} has no split {name}. For all its files, name the glob '{where}/*'. Or name a "
+        f"split with --split. {suggest(name, splits)}"
+    )

@@ -47,7 +47,7 @@ def prepare(
 
         with new_dataset(out, tokenizer.name, overwrite=overwrite) as dataset:
             cut = split_spool(
-                spool, state.tokens, validation_fraction, dataset.train, dataset.validation
+                spool, tokenizer, validation_fraction, dataset.train, dataset.validation
             )
             dataset.record |= {
                 "documents": state.documents,

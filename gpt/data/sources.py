@@ -28,6 +28,8 @@ def find_sources(
     for name in names:
         # PTH207: Path.glob takes no absolute pattern.
         if (path := Path("/dev/stdin" if name == "-" else name)).exists():
+            if not path.is_dir() and format_of(path) not in ARCHIVES:
+                layout.refuse_split(options.split, path)
             search.add(search.in_folder(path) if path.is_dir() else [path])
         elif matches := sorted(map(Path, glob.glob(name, recursive=True))):  # noqa: PTH207
             search.add(file for match in matches for file in search.below(match))
@@ -113,7 +115,7 @@ class _Search:
             raise UserError(
                 f"{archive} holds another archive, {inner}. Unpack the outer one first."
             )
-        chosen = set(map(str, layout.data_files(sizes, archive, self.options.split)))
+        chosen = set(map(str, layout.data_files(sizes, Path(archive.path), self.options.split)))
         for member in members(archive) if self.options.skip_unreadable else ():
             try:
                 if str(member.name) in chosen:

@@ -1,28 +1,19 @@
 """The second half of `gptlab prepare`: share the spooled documents between the two token files.
 
-What is held out is a passage: a whole document, or a stretch of one that is too long for a fair
-sample. Passages fall into groups by their document's checksum, and the first groups are held out,
-in that order. So equal documents go the same way, any stretch of the validation file is a sample
-of the corpus, and the memory needed does not depend on how many documents there are.
+The first groups of passages are held out, in that order. So text that is there twice goes one way,
+any stretch of the validation file is a sample of the corpus, and the memory needed does not depend
+on how many documents there are.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpt.data.spool import INDEX_ENTRY
+from gpt.data.passages import GROUPS, Cutter, Numbers
+from gpt.data.tokenizer import Tokenizer
 
-GROUPS = 2**20
 COPY_BYTES = 2**22
-# A document is cut if the validation file could not hold this many of its length.
-FEWEST_DOCUMENTS = 16
-WANTED_PASSAGES, SHORT_PASSAGE = 256, 256
-
-Numbers = NDArray[np.int64]
 
 
 def default_fraction(tokens: int) -> float:
@@ -30,23 +21,14 @@ def default_fraction(tokens: int) -> float:
     return max(0.01, min(0.1, 100_000 / tokens))
 
 
-class Passages(NamedTuple):
-    starts: Numbers
-    lengths: Numbers
-    groups: Numbers
-    documents: Numbers
-
-
 def split_spool(
-    spool: Path, total: int, fraction: float, train: IO[bytes], validation: IO[bytes]
+    spool: Path, tokenizer: Tokenizer, fraction: float, train: IO[bytes], validation: IO[bytes]
 ) -> int:
     """Write both sides, and return the number of documents that were cut between them."""
-    target = fraction * total
-    cutter = _Cutter.of(spool, total, target or total * FEWEST_DOCUMENTS)
-    sizes = np.zeros(GROUPS, np.int64)
-    for block in cutter.passages():
-        np.add.at(sizes, block.groups, block.lengths)
-    sizes[~_held_out(sizes, target)] = 0
+    total = (spool / "tokens").stat().st_size // 2
+    cutter = Cutter.of(spool, tokenizer, total, target := fraction * total)
+    if (sizes := _held_out(cutter, target)).sum() < target / 2:
+        sizes = _held_out(cutter := cutter.by_position(), target)
     first = validation.tell()
     places = first + 2 * (np.cumsum(sizes) - sizes)
 
@@ -68,57 +50,17 @@ def split_spool(
     return documents_cut
 
 
-@dataclass(frozen=True)
-class _Cutter:
-    spool: Path
-    length: int
-    is_long: NDArray[np.bool_]
-    """By group, so that two documents which differ only in white space are cut alike."""
-
-    @classmethod
-    def of(cls, spool: Path, total: int, target: float) -> "_Cutter":
-        length = max(target / WANTED_PASSAGES, min(SHORT_PASSAGE, target / 4), total / GROUPS, 1)
-        is_long = np.zeros(GROUPS, bool)
-        for _, lengths, checksums in _index_blocks(spool):
-            is_long[_group(checksums[lengths > max(length, target / FEWEST_DOCUMENTS)], 0)] = True
-        return cls(spool, int(length), is_long)
-
-    def passages(self) -> Iterator[Passages]:
-        for starts, lengths, checksums in _index_blocks(self.spool):
-            most = np.where(self.is_long[_group(checksums, 0)], self.length, lengths)
-            counts = -(-lengths // most)
-            documents = np.repeat(np.arange(len(counts)), counts)
-            numbers = np.arange(len(documents)) - (np.cumsum(counts) - counts)[documents]
-            offsets = numbers * self.length
-            own = np.minimum(most[documents], lengths[documents] - offsets)
-            groups = _group(checksums[documents], numbers)
-            yield Passages(starts[documents] + offsets, own, groups, documents)
-
-
-def _group(checksums: Numbers, numbers: Numbers | int) -> Numbers:
-    mixed = (checksums + (numbers << 32)).astype(np.uint64)
-    for _ in range(2):
-        mixed = (mixed ^ (mixed >> 31)) * 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
-    return (mixed // (2**64 // GROUPS)).astype(np.int64)
-
-
-def _held_out(sizes: Numbers, target: float) -> NDArray[np.bool_]:
-    """The first groups, to the nearest one. Those that many copies have made too large stay."""
+def _held_out(cutter: Cutter, target: float) -> Numbers:
+    """The tokens of each of the first groups. Those that many copies have made too large stay."""
+    sizes = np.zeros(GROUPS, np.int64)
+    for block in cutter.passages():
+        np.add.at(sizes, block.groups, block.lengths)
     fitting = np.where(sizes <= target / 2, sizes, 0)
-    is_held = (fitting > 0) & (np.cumsum(fitting) - fitting / 2 <= target)
-    if target and not is_held.any() and len(occupied := np.flatnonzero(sizes)) > 1:
-        is_held[occupied[sizes[occupied].argmin()]] = True
-    return is_held
-
-
-def _index_blocks(spool: Path) -> Iterator[tuple[Numbers, Numbers, Numbers]]:
-    """The starts, lengths and checksums of the documents, a block at a time."""
-    previous_end = 0
-    with (spool / "index").open("rb") as index:
-        while len(block := np.fromfile(index, INDEX_ENTRY, 2**16)):
-            lengths = np.diff(block["end"], prepend=previous_end)
-            yield block["end"] - lengths, lengths, block["checksum"].astype(np.int64)
-            previous_end = block["end"][-1]
+    fitting[np.cumsum(fitting) - fitting // 2 > target] = 0
+    if target and not fitting.any() and not cutter.anchors and np.count_nonzero(sizes) > 1:
+        smallest = np.where(sizes, sizes, sizes.max() + 1).argmin()
+        fitting[smallest] = sizes[smallest]
+    return fitting
 
 
 def _copy(source: IO[bytes], target: IO[bytes], tokens: int) -> None:

@@ -44,8 +44,11 @@ class TokenFile:
     def sequences(
         self, indices: NDArray[np.int64], length: int, start: int = 0
     ) -> NDArray[np.int64]:
-        """Rows of `length` + 1 tokens: a sequence, and the token after it."""
-        positions = start + indices[:, None] * length + np.arange(length + 1)
+        return self.rows(start + indices * length, length)
+
+    def rows(self, starts: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+        """Each of `length` + 1 tokens: a sequence, and the token after it."""
+        positions = starts[:, None] + np.arange(length + 1)
         return self._checked(self.tokens[positions]).astype(np.int64)
 
     def check_ids(self, part: Slice) -> None:

@@ -30,16 +30,18 @@ VOCABULARY_VARIABLE = "GPTLAB_VOCABULARY"
 class Tokenizer:
     name: str
     symbols: list[bytes]
-    """What each id stands for. End of text comes last, and stands for nothing."""
+    """What each id stands for. End of text stands for nothing, and only added ones follow it."""
     encode: Callable[[str], Tokens]
     """Text is only ever text: a literal <|endoftext|> does not become the special token."""
+    other_ends: tuple[int, ...] = ()
+    """Added tokens at which a sample stops too."""
 
     @property
     def end_of_text(self) -> int:
         return VOCAB_SIZES[self.name] - 1
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
-        return b"".join(self.symbols[i] for i in ids if i < self.end_of_text)
+        return b"".join(self.symbols[i] for i in ids if i < len(self.symbols))
 
 
 def load_tokenizer(name: str, folder: Path | None = None, *, download: bool = True) -> Tokenizer:

@@ -44,14 +44,14 @@ def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
     It is wrong after an edit to our own modules, which only the logits can show.
     """
     config, weights = plain_twin(model)
-    layer_norms = _plain("handrolled_layernorm", "pytorch_layernorm")
+    layer_norms = plain("handrolled_layernorm", "pytorch_layernorm")
     # Plain text stands for a part with any options.
-    if _is_only(config, norm_type=layer_norms, feed_forward=("gelu", "handrolled_gelu")):
+    if not misfits(config, norm_type=layer_norms, feed_forward=("gelu", "handrolled_gelu")):
         yield _as_gpt2(*with_all_heads(config, weights))
-    if _is_only(
+    if not misfits(
         config,
-        norm_type=_plain("handrolled_rmsnorm", "pytorch_rmsnorm"),
-        positions=_plain("rotary"),
+        norm_type=plain("handrolled_rmsnorm", "pytorch_rmsnorm"),
+        positions=plain("rotary"),
         feed_forward=("swiglu",),
         qk_norm=(False,) if config.bias else (False, True),  # Qwen3's feed-forward has no bias
     ):
@@ -59,28 +59,30 @@ def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
     yield _as_remote_code(model.config, dict(model.state_dict()), code)
 
 
-def _plain(*names: str) -> tuple[Choice, ...]:
+def plain(*names: str) -> tuple[Choice, ...]:
     """Without options."""
     return tuple(map(Choice, names))
 
 
-def _is_only(config: ModelConfig, **allowed: tuple[object, ...]) -> bool:
-    """Whether each key has one of its allowed values. Any other, a future one too, its default."""
-    return all(
-        getattr(config, key) in allowed.get(key, (field.default,))
+def misfits(config: ModelConfig, **allowed: tuple[object, ...]) -> list[str]:
+    """The keys that lack an allowed value. For any other, a future one too, that is its default."""
+    return [
+        key
         for key, field in ModelConfig.model_fields.items()
         if key in allowed or key not in NEUTRAL_KEYS
-    )
+        if getattr(config, key) not in allowed.get(key, (field.default,))
+    ]
 
 
-def _hidden_width(weights: Weights) -> int:
+def hidden_width(weights: Weights) -> int:
     return next((t.size(1) for name, t in weights.items() if name.endswith("ward.out.weight")), 1)
 
 
 def _as_gpt2(config: ModelConfig, weights: Weights) -> Architecture:
     settings = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
     weights = with_zero_biases(weights, ".attention.", ".feed_forward.")
-    sizes = gpt2_settings(config) | {"n_inner": _hidden_width(weights)}
+    sizes = gpt2_settings(config) | {"n_inner": hidden_width(weights)}
+    sizes["n_ctx"] = config.context_length  # for llama.cpp's converter
     return Architecture(config, settings | sizes, GPT2.write(weights))
 
 
@@ -92,7 +94,7 @@ def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context_length,
         "hidden_size": config.emb_dim,
-        "intermediate_size": _hidden_width(weights),
+        "intermediate_size": hidden_width(weights),
         "num_hidden_layers": config.n_layers,
         "num_attention_heads": config.n_heads,
         "num_key_value_heads": config.kv_heads,

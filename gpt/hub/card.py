@@ -11,13 +11,15 @@ from gpt.data.builtin import BUILTIN_DATASETS
 from gpt.hub.privacy import without_private
 from gpt.hub_client import HUB_ID
 from gpt.inference.loading import LoadedModel
+from gpt.inference.measurements import known_scores
 from gpt.model.size import count_parameters
 from gpt.parts.extract import PARTS_FILE
 from gpt.records import markdown
 from gpt.records.charts import draw_metric
 from gpt.records.checkpoint import METRICS_FILE
 from gpt.records.metrics import read_metrics
-from gpt.records.report import RunReport
+from gpt.records.report import Experiment, RunReport
+from gpt.records.scores import score_table
 
 CARD_FILES = README, RECIPE, CHART = "README.md", "recipe.yaml", "loss.png"
 
@@ -41,11 +43,11 @@ def write_card(
         "tags": ["gptlab"],
     }
     if loaded.manifest:
-        public, report = without_private(loaded.manifest).config, report and without_private(report)
-        recipe = public.model_dump(exclude={"wandb", "imports"})
+        public, report = without_private(loaded.manifest), report and without_private(report)
+        recipe = public.config.model_dump(exclude={"wandb", "imports"})
         recipe |= {"imports": [PARTS_FILE]} if (folder / PARTS_FILE).exists() else {}
-        metadata |= _provenance(name, public, report)
-        training = _training(folder, loaded, list(public.data.weights), recipe, report)
+        metadata |= _provenance(name, public.config, report)
+        training = _training(folder, loaded, public, recipe, report)
     else:
         settings = yaml.safe_dump({"model": config.model_dump()}, sort_keys=False)
         training = [
@@ -53,6 +55,7 @@ def write_card(
             markdown.code(settings, "yaml"),
         ]
 
+    scores = score_table(known_scores(loaded))
     arguments = repr(name) + ", trust_remote_code=True" * remote_code
     usage = USAGE.format(arguments=arguments, tokens=min(40, config.context_length // 2))
     card = markdown.page(
@@ -66,6 +69,7 @@ def write_card(
         if count_parameters(exported) != count_parameters(config)
         else "",
         markdown.code(usage, "python"),
+        f"## Benchmarks\n\nBy lm-evaluation-harness.\n\n{scores}" if scores else "",
         "## Training",
         *training,
     )
@@ -73,7 +77,7 @@ def write_card(
 
 
 def _provenance(name: str, config: Config, report: RunReport | None) -> dict[str, Any]:
-    dataset, base = next(iter(config.data.weights)), config.train.init_from
+    dataset, base = next(iter(config.data.weights)), config.train.parent
     metadata: dict[str, Any] = {}
     if datasets := [
         n for n, weight in config.data.weights.items() if weight and HUB_ID.fullmatch(n)
@@ -94,19 +98,22 @@ def _provenance(name: str, config: Config, report: RunReport | None) -> dict[str
 def _training(
     folder: Path,
     loaded: LoadedModel,
-    datasets: list[str],
+    run: Experiment,
     recipe: dict[str, Any],
     report: RunReport | None,
 ) -> list[str]:
     history = read_metrics(loaded.folder / METRICS_FILE)
     if history:
-        draw_metric(folder / CHART, "loss", history)
+        draw_metric(folder / CHART, "loss", history, run)
     text = yaml.safe_dump(recipe, sort_keys=False)
     (folder / RECIPE).write_text(text, "utf-8")
 
     origin = " (Python's documentation and standard library)"
-    data = ", ".join(name + origin if name in BUILTIN_DATASETS else name for name in datasets)
+    data = ", ".join(
+        name + origin if name in BUILTIN_DATASETS else name for name in run.config.data.weights
+    )
     facts = report.summary() if report else {"Steps": f"{len(history):,}"}
+    facts |= {"Parent": run.origin} if run.origin else {}
     facts.pop("Note", None)  # it can quote a compiler's error, with paths in it
     facts.setdefault("Test loss", "not measured for this checkpoint")
     launcher = f"torchrun --nproc_per_node={report.ranks} " if report and report.ranks > 1 else ""

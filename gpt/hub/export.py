@@ -6,12 +6,14 @@ from typing import Any
 
 from gpt import files
 from gpt.config.choice import NETWORK_KINDS, chosen
-from gpt.data.tokenizer import END_OF_TEXT, byte_spellings, gpt2_file, load_tokenizer
+from gpt.data.tokenizer import END_OF_TEXT, byte_spellings, gpt2_file
 from gpt.errors import UserError
 from gpt.hub.architectures import CODE_FILE, Architecture, architectures
 from gpt.hub.card import write_card
 from gpt.hub.ownership import CONFIG_FILE, EXPORT_FILES, our_files, sign
+from gpt.hub.privacy import without_private
 from gpt.hub.verify import fault_in_transformers
+from gpt.inference.added_tokens import ROLES, role_id
 from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
 from gpt.inference.loading import LoadedModel
 from gpt.model.outputs import record_outputs
@@ -34,14 +36,15 @@ def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False
         outputs=record_outputs(model),
     )
     with files.new_folder(out, old) as folder:
-        end_of_text = _write_tokenizer(folder, loaded.tokenizer, config.context_length)
-        special = dict.fromkeys(["bos_token_id", "eos_token_id"], end_of_text)
-        generation: dict[str, object] = {**special, "pad_token_id": end_of_text}
-        if padding := list(range(end_of_text + 1, config.vocab_size)):  # these stand for no text
+        words = _write_tokenizer(folder, loaded)
+        ids = {f"{r}_id": role_id(loaded.tokenizer, loaded.added_tokens, r) for r in ROLES}
+        special = {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
+        generation: dict[str, object] = {**special, "pad_token_id": ids["pad_token_id"]}
+        if padding := list(range(words, config.vocab_size)):  # these stand for no text
             generation["suppress_tokens"] = padding
         _write_json(folder / "generation_config.json", generation)
 
-        note = header.model_dump() | {"parts": bool(parts.files)}
+        note = header.model_dump() | {"parts": bool(parts.files), "run": _public_run(loaded)}
         form, settings = _write_model(folder, loaded, special | {"dtype": "float32"}, note)
         for file, content in parts.files.items():
             (folder / file).write_bytes(content)
@@ -50,6 +53,13 @@ def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False
     if not unknown_files(loaded.code):
         remember(parts)
     return bool(form.code)
+
+
+def _public_run(loaded: LoadedModel) -> dict[str, Any] | None:
+    """For its test slice, its tokens and its place in the data."""
+    left_out: Any = {"code": True, "sha256": True, "config": {"imports"}}
+    run = loaded.run
+    return without_private(run).model_dump(mode="json", exclude=left_out) if run else None
 
 
 def _write_model(
@@ -63,7 +73,7 @@ def _write_model(
         _write_json(folder / CONFIG_FILE, settings)
         if form.code:
             (folder / CODE_FILE).write_text(form.code, "utf-8")
-        if not (fault := fault_in_transformers(folder, form, loaded.model, bool(note["outputs"]))):
+        if not (fault := fault_in_transformers(folder, loaded.model, bool(note["outputs"]))):
             return form, settings
     raise UserError(
         f"Nothing was exported, because in transformers {fault}. A part has to work from its "
@@ -83,12 +93,12 @@ def _check_replaceable(out: Path, loaded: LoadedModel, overwrite: bool) -> list[
     return ours or [CONFIG_FILE]
 
 
-def _write_tokenizer(folder: Path, name: str, context_length: int) -> int:
-    """Both tokenizers are byte-level BPE; `bytes` has no merges. Returns the end-of-text id."""
-    from tokenizers import ByteLevelBPETokenizer
+def _write_tokenizer(folder: Path, loaded: LoadedModel) -> int:
+    """Both tokenizers are byte-level BPE; `bytes` has no merges. Returns its number of tokens."""
+    from tokenizers import AddedToken, ByteLevelBPETokenizer
 
-    end_of_text = load_tokenizer(name).end_of_text
-    if name == "gpt2":
+    added, size = loaded.added_tokens, len(loaded.text_tokenizer().symbols)
+    if loaded.tokenizer == "gpt2":
         tokenizer = ByteLevelBPETokenizer(
             *(str(gpt2_file(f)) for f in ("vocab.json", "merges.txt"))
         )
@@ -96,15 +106,19 @@ def _write_tokenizer(folder: Path, name: str, context_length: int) -> int:
         ids = {word: i for i, word in enumerate([*byte_spellings(), END_OF_TEXT])}
         tokenizer = ByteLevelBPETokenizer(ids, [])
     tokenizer.add_special_tokens([END_OF_TEXT])
+    tokenizer.add_tokens([AddedToken(**token) for token in added.get("tokens", [])])
     try:
         tokenizer.save(str(folder / "tokenizer.json"))
         tokenizer.save_model(str(folder))
     except Exception as error:  # which is all that this library raises, on a full disk too
         raise OSError(str(error)) from error
-    settings = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": context_length}
-    roles = dict.fromkeys(["bos_token", "eos_token", "unk_token", "pad_token"], END_OF_TEXT)
+    settings = {
+        "tokenizer_class": "GPT2Tokenizer",
+        "model_max_length": loaded.model.config.context_length,
+    }
+    roles = dict.fromkeys(ROLES, END_OF_TEXT) | added.get("settings", {})
     _write_json(folder / "tokenizer_config.json", settings | roles)
-    return end_of_text
+    return size
 
 
 def _write_json(path: Path, values: object) -> None:

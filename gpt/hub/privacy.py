@@ -14,7 +14,8 @@ Record = TypeVar("Record", bound=Experiment)
 
 def without_private(record: Record) -> Record:
     """A copy without paths, accounts or private repos. A path can look just like a Hub id."""
-    data, start = record.config.data, record.config.train.init_from
+    data, train = record.config.data, record.config.train
+    parents = {"init_from": train.init_from, "branch_from": train.branch_from}
 
     def is_public(name: str) -> bool:
         return Path(name).name == name or name in (*record.hub_datasets, DataConfig().dataset)
@@ -26,7 +27,9 @@ def without_private(record: Record) -> Record:
     tests = list(filter(is_public, data.test_sets))
     config = record.config.updated(
         data={"dataset": {names[n]: w for n, w in data.weights.items()}, "test_sets": tests},
-        train={"init_from": start if not start or _is_public_model(start) else LOCAL_MODEL},
+        train={
+            key: LOCAL_MODEL for key, name in parents.items() if name and not _is_public_model(name)
+        },
         wandb=dict(WandbConfig()),
     )
     changes = {

@@ -8,19 +8,17 @@ from types import ModuleType
 from typing import Any
 
 from gpt.errors import first_line
-from gpt.hub.architectures import CODE_FILE, Architecture
+from gpt.hub.architectures import CODE_FILE
 from gpt.model.outputs import computes, record_outputs
 from gpt.model.transformer import GPT
 
 MODULE = "gptlab_export"
 
 
-def fault_in_transformers(
-    folder: Path, form: Architecture, model: GPT, has_outputs: bool
-) -> str | None:
+def fault_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | None:
     """A model without outputs overflows, and can only be loaded."""
     try:
-        with _quietly(), _model_class(folder, form) as kind:
+        with quietly(), model_class(folder) as kind:
             theirs, report = kind.from_pretrained(folder, output_loading_info=True)
             outputs = record_outputs(model, lambda ids: theirs(ids).logits)
     except OSError:
@@ -35,24 +33,24 @@ def fault_in_transformers(
 
 
 @contextmanager
-def _model_class(folder: Path, form: Architecture) -> Iterator[Any]:
+def model_class(folder: Path) -> Iterator[Any]:
     """The bundled one is run here, so that it leaves nothing in transformers' cache of code."""
     import transformers
 
-    if not form.code:
+    if not (path := folder / CODE_FILE).exists():
         yield transformers.AutoModelForCausalLM
         return
     module = sys.modules[MODULE] = ModuleType(MODULE)
-    module.__file__ = str(folder / CODE_FILE)
+    module.__file__ = str(path)
     try:
-        exec(compile(form.code, module.__file__, "exec", dont_inherit=True), vars(module))
+        exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
         yield module.GptlabForCausalLM
     finally:
         del sys.modules[MODULE]
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     from transformers.utils import logging
 
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

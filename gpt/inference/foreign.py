@@ -9,8 +9,8 @@ import torch
 from pydantic import ValidationError
 
 from gpt import files
-from gpt.config import ModelConfig
-from gpt.config.loading import complaint
+from gpt.config import Config, ModelConfig
+from gpt.config.loading import complaint, read_stored
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.tokenizer import gpt2_words
 from gpt.errors import UserError, first_line
@@ -18,6 +18,7 @@ from gpt.inference import book
 from gpt.model.build import empty_model
 from gpt.model.layouts import GPT2, SHAPE_KEYS, STOCK_LAYOUTS, Weights, with_zero_biases
 from gpt.model.weights import Header, parse_header, read_tensors
+from gpt.records.checkpoint import Manifest
 
 CONFIG_FILES = ("model.json", "config.json")
 TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
@@ -73,9 +74,22 @@ def was_trained_on(folder: Path) -> bool:
     return not path.is_file() or note.get("sha256", {}).get(path.name) != files.checksum(path)
 
 
+def exported_run(folder: Path) -> Manifest | None:
+    run = files.peek_json(path := folder / "config.json").get(EXPORT_KEY, {}).get("run")
+    if not run or was_trained_on(folder):
+        return None
+    read_stored(Config, run.get("config"), path)
+    try:
+        return Manifest.model_validate(run)
+    except ValidationError as error:
+        raise UserError(f"{path}: {EXPORT_KEY}.run.{complaint(error)[1]}") from error
+
+
 def _from_export(settings: dict[str, Any], weights: Weights, path: Path) -> tuple[Header, Weights]:
     header = parse_header(settings[EXPORT_KEY], path, EXPORT_FORMAT)
-    config = header.model
+    # transformers keeps our record when it resizes the vocabulary.
+    size = settings.get("vocab_size", header.model.vocab_size)
+    header.model = config = ModelConfig.model_validate(dict(header.model) | {"vocab_size": size})
     if (layout := STOCK_LAYOUTS.get(settings["model_type"])) is None:
         return header, {k.removeprefix("model."): v for k, v in weights.items()}
 

@@ -5,14 +5,17 @@ from pathlib import Path
 
 from gpt.config.choice import NETWORK_KINDS
 from gpt.console import say
+from gpt.data.tokenizer import Tokenizer, load_tokenizer
 from gpt.errors import UserError
 from gpt.files import check_name
 from gpt.hub_client import hub_reason, is_hub_id
+from gpt.inference.added_tokens import ADDED_FILES, AddedTokens, extended, read_added_tokens
 from gpt.inference.book import latest_checkpoint
 from gpt.inference.foreign import (
     CONFIG_FILES,
     PICKLED_FILES,
     TOKENIZER_FILES,
+    exported_run,
     read_foreign,
     was_trained_on,
 )
@@ -40,6 +43,16 @@ class LoadedModel:
     """Only for a checkpoint of ours."""
     code: Code = field(default_factory=Code)
     """The files that define its parts, where those are the user's."""
+    exported_run: Manifest | None = None
+    """What an export says of its run, until it is trained on."""
+    added_tokens: AddedTokens = field(default_factory=dict)
+
+    @property
+    def run(self) -> Manifest | None:
+        return self.manifest or self.exported_run
+
+    def text_tokenizer(self) -> Tokenizer:
+        return extended(load_tokenizer(self.tokenizer), self.added_tokens)
 
     def report(self) -> RunReport | None:
         """The report of the run, if these are the weights that it is about."""
@@ -52,7 +65,7 @@ class LoadedModel:
 
 def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
     """A run folder, a checkpoint folder, an export, a GPT-2 or book-layout folder, or a Hub id."""
-    folder = _locate(str(name))
+    folder = locate(str(name))
     manifest = None
     if (folder / MANIFEST_FILE).exists():
         if problem := damage(folder, (WEIGHTS_FILE,)):
@@ -78,7 +91,11 @@ def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
     model = assemble(config, header.seed, weights, name)
     if not computes(model, header.outputs) and not was_trained_on(folder):
         raise changed_code(name, manifest, code)
-    return LoadedModel(model, header.tokenizer, folder, manifest, code)
+    if manifest:
+        added = manifest.start.added_tokens if manifest.start else {}
+        return LoadedModel(model, header.tokenizer, folder, manifest, code, None, added)
+    added = read_added_tokens(folder, header.tokenizer, config.vocab_size)
+    return LoadedModel(model, header.tokenizer, folder, None, code, exported_run(folder), added)
 
 
 def checkpoint_code(folder: Path, manifest: Manifest) -> Code:
@@ -107,7 +124,7 @@ def changed_code(name: object, manifest: Manifest | None, code: Code | None = No
     )
 
 
-def _locate(name: str) -> Path:
+def locate(name: str) -> Path:
     check_name(path := Path(name))
     if path.is_file():
         if path.name not in (WEIGHTS_FILE, *PICKLED_FILES):
@@ -118,8 +135,13 @@ def _locate(name: str) -> Path:
         if run.metrics_file.exists() and run.config_file.exists() and not run.checkpoints():
             raise UserError(f"The run in {name} has no checkpoint. Train it further first.")
         return _result_of(run) if run.checkpoints() else latest_checkpoint(path) or path
-    if path.name in ("latest", "best") and path.parent.name == "checkpoints":
-        raise UserError(f"The link {name} is missing. Name a step's folder beside it.")
+    if path.parent.name == "checkpoints" and path.parent.is_dir():
+        run = RunFolder(path.parents[1])
+        example = next(iter(run.checkpoints()), run.checkpoint(1))
+        raise UserError(
+            f"{name} is missing. The run has checkpoints of these steps: {run.listed_steps()}. "
+            f"Name one, as in {example}. train.keep_steps keeps others from being pruned."
+        )
     if not is_hub_id(name):
         raise UserError(f"{name} is neither a folder nor a Hub id such as openai-community/gpt2.")
     return _download(name)
@@ -152,7 +174,7 @@ def _download(repo: str) -> Path:
 
     weights = (WEIGHTS_FILE, "model-*-of-*.safetensors")
     try:
-        folder = fetch(*CONFIG_FILES, *TOKENIZER_FILES, *weights, PARTS_FILE)
+        folder = fetch(*CONFIG_FILES, *TOKENIZER_FILES, *ADDED_FILES, *weights, PARTS_FILE)
         return folder if any(folder.glob("model*.safetensors")) else fetch(*PICKLED_FILES)
     except Exception as error:  # the client passes on whatever its HTTP library raises
         raise UserError(

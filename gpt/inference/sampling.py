@@ -32,15 +32,26 @@ def stream_text(model: GPT, tokenizer: Tokenizer, prompt: str, how: Sampling) ->
     cached = is_incremental(model.config)
     # A character's bytes can be spread over several tokens.
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for token in generate(model, ids, tokenizer.end_of_text, how, cached=cached):
+    for token in generate(
+        model, ids, tokenizer.end_of_text, how, cached=cached, vocabulary=len(tokenizer.symbols)
+    ):
+        if token in tokenizer.other_ends:
+            break
         yield decoder.decode(tokenizer.to_bytes([token]))
     yield decoder.decode(b"", final=True)
 
 
 @torch.no_grad()
 def generate(
-    model: GPT, prompt: list[int], end_of_text: int, how: Sampling, *, cached: bool = True
+    model: GPT,
+    prompt: list[int],
+    end_of_text: int,
+    how: Sampling,
+    *,
+    cached: bool = True,
+    vocabulary: int | None = None,
 ) -> Iterator[int]:
+    """Ids from `vocabulary` on stand for no text. Left out, the end of text is the last."""
     window, device = model.config.context_length, model.device
     rng = torch.Generator().manual_seed(how.seed)
     ids = list(prompt)
@@ -55,7 +66,7 @@ def generate(
                 torch.tensor([unread], device=device), cache if cached else None
             )
             logits = model.logits(features[:, -1:] if cached else features)[0, -1]
-        token = choose(logits[: end_of_text + 1].cpu(), how, rng)
+        token = choose(logits[: vocabulary or end_of_text + 1].cpu(), how, rng)
         if token == end_of_text:
             return
         ids.append(token)

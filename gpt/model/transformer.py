@@ -4,6 +4,7 @@ Under autocast only the branches' matrix products are half precision. The residu
 fp32 unless `residual_precision` says otherwise, and every norm sees fp32.
 """
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -92,15 +93,25 @@ class GPT(nn.Module):
 
         `positions` and `mask` are for padded batches; left out, they are the plain causal ones.
         """
+        return self.features_of(self.token_embedding(ids), cache, positions, mask)
+
+    def features_of(
+        self,
+        embeddings: Tensor,
+        cache: KVCache | None = None,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        run_block: Callable[[nn.Module, Tensor, Context], Tensor] | None = None,
+    ) -> Tensor:
+        """The same from (B, T, D) embeddings. `run_block` takes the place of calling each block."""
         past = 0 if cache is None else cache.get_seq_length()
-        seen = torch.arange(past + ids.size(1), device=ids.device)
+        seen = torch.arange(past + embeddings.size(1), device=embeddings.device)
         if positions is None:
             positions = seen[past:]
         if mask is None and past:
             mask = seen <= seen[past:, None]
 
-        x = widened(self.token_embedding(ids))
-        x = self.embedding_scale(self.position_embedding(x, positions))
+        x = self.embedding_scale(self.position_embedding(widened(embeddings), positions))
         x = self.dropout(self.embedding_norm(x))
         if self.config.residual_precision == "bf16":
             x = narrowed_to_bf16(x)
@@ -108,7 +119,7 @@ class GPT(nn.Module):
         rotate = unrotated if rotation is None else rotation(positions)
         context = Context(positions, rotate, mask, cache, {"embeddings": x})
         for block in self.blocks:
-            x = block(x, context)
+            x = run_block(block, x, context) if run_block else block(x, context)
         return self.final_norm(x)
 
     def logits(self, features: Tensor) -> Tensor:

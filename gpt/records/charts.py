@@ -23,6 +23,7 @@ from gpt.console import printable
 from gpt.records.markdown import sealed
 from gpt.records.metrics import LayerProbe, StepMetrics
 from gpt.records.pictures import METADATA
+from gpt.records.report import Experiment, RunReport
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -91,10 +92,10 @@ def widen_if_needed(axes: Axes, values: Sequence[float] | NDArray[Any]) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
 
 
-def draw_run(folder: Path, history: list[StepMetrics], diverged_at: int | None) -> dict[str, str]:
+def draw_run(folder: Path, history: list[StepMetrics], run: RunReport) -> dict[str, str]:
     """Draw a run's charts, and return their titles by file name."""
     for key in METRICS:
-        draw_metric(folder / f"{key}.png", key, history, diverged_at)
+        draw_metric(folder / f"{key}.png", key, history, run, run.diverged_at)
     titles = {f"{key}.png": title for key, (title, _) in METRICS.items()}
     if probed := {metrics.step: metrics.probes for metrics in history if metrics.probes}:
         draw_probes(folder / "probes.png", probed)
@@ -146,10 +147,18 @@ def draw_probes(path: Path, probed: dict[int, list[LayerProbe]]) -> None:
 
 
 def draw_metric(
-    path: Path, key: str, history: list[StepMetrics], diverged_at: int | None = None
+    path: Path,
+    key: str,
+    history: list[StepMetrics],
+    run: Experiment,
+    diverged_at: int | None = None,
 ) -> None:
     title, unit = METRICS[key]
     with chart(path, title, "step", unit) as axes:
+        if run.origin:
+            axes.set_title(printable(run.origin), loc="right", size="small")
+        if run.start and run.start.is_branch:
+            axes.axvline(run.start.step or 0, c="0.5", ls=":", gid="branch")
         steps, values = [m.step for m in history], [getattr(m, key) for m in history]
         marker = "." if len(steps) < 30 else ""
         lines = {"training" if key == "loss" else "": values}

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from gpt import files
+from gpt.config import TrainConfig
 from gpt.console import say
 from gpt.errors import first_line
 from gpt.records.code_folder import CODE_FOLDER, holds_only_ours
@@ -25,6 +26,11 @@ class Manifest(Experiment):
     step: int
     val_loss: float | None
     sha256: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def total_tokens(self) -> int:
+        per_step = self.config.train.batch_size * self.config.model.context_length
+        return self.tokens_before + self.step * per_step
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
@@ -117,12 +123,14 @@ def best(run: RunFolder) -> Path | None:
     return min(scored)[1] if scored else None
 
 
-def prune(run: RunFolder, keep: int, keep_best: bool, good_until: int) -> None:
+def prune(run: RunFolder, config: TrainConfig, good_until: int) -> None:
     """Later checkpoints may yet turn out to have diverged, so the last good one stays too.
 
     So does one to which the user has added a file, or that is a link to somewhere else.
     """
-    spared = {*run.checkpoints(before=good_until + 1)[:1], best(run) if keep_best else None}
+    spared = {*run.checkpoints(before=good_until + 1)[:1], best(run) if config.keep_best else None}
+    spared |= set(map(run.checkpoint, config.keep_steps))
+    keep = config.keep_checkpoints
     old = [f for f in run.checkpoints()[keep:] if f not in spared and f.name not in LINKS]
     # Hidden first, so that a kill cannot leave half a checkpoint under its own name.
     hidden = [

@@ -29,6 +29,12 @@ def page(*blocks: str) -> str:
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
+def pictures(content: str) -> dict[str, str]:
+    """The titles of those that a page of ours shows, by their files."""
+    shown = re.findall(r"^!\[(.*)\]\(([\w.=+/-]+\.png)\)$", content, re.MULTILINE)
+    return {file: title for title, file in shown}
+
+
 def sealed(content: str) -> str:
     """A page that can later be told from one that somebody has edited."""
     return f"{content}\n<!-- gptlab {hashlib.sha256(content.encode()).hexdigest()[:16]} -->\n"

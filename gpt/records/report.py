@@ -4,13 +4,16 @@ import math
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from gpt.config import Config
 from gpt.console import duration
+from gpt.hub_client import HUB_ID
 from gpt.records import markdown
 from gpt.records.identity import CodeRecord
-from gpt.records.metrics import Measured
+from gpt.records.lineage import Start
+from gpt.records.metrics import Measured, StepMetrics
+from gpt.records.scores import Score, score_table
 
 FORMAT_VERSION = 2
 
@@ -18,22 +21,8 @@ FORMAT_VERSION = 2
 LOCAL_DATASET, LOCAL_MODEL = "a-local-dataset", "a-local-model"
 LAST_LINE = "The settings are in [config.yaml](config.yaml)."
 
-Status = Literal["completed", "stopped", "diverged"]
-
-
-class StartingWeights(BaseModel):
-    """What `train.init_from` named when the run began."""
-
-    sha256: str
-    step: int | None = None
-    """Of the run that they are from, if that is one of ours."""
-
-    def checkpoint_in(self, name: str) -> str:
-        """Their name for good, where `name` is a run that may train on."""
-        folder = f"checkpoints/step-{self.step or 0:08}"
-        return (
-            name if self.step is None or "checkpoints" in Path(name).parts else f"{name}/{folder}"
-        )
+Status = Literal["completed", "stopped", "diverged", "running", "cut off"]
+"""A report.json has one of the first three."""
 
 
 class Experiment(BaseModel):
@@ -52,8 +41,24 @@ class Experiment(BaseModel):
     """Format 1 has none."""
     fixed_microbatch: int | None = None
     """The sequences in a microbatch, if a part's added loss makes the result depend on that."""
-    start: StartingWeights | None = None
+    start: Start | None = None
     """Format 1 has none."""
+
+    @property
+    def tokens_before(self) -> int:
+        """That the model was trained on before its run's first step, as far as is known."""
+        return self.start.tokens_before if self.start else 0
+
+    @property
+    def origin(self) -> str | None:
+        """Its parent, in words."""
+        if not (name := self.config.train.parent) or not (start := self.start):
+            return name and Path(name).name
+        name = start.name or (name if HUB_ID.fullmatch(name) else Path(name).name)
+        words = f"branched from {name}" if start.is_branch else f"from the weights of {name}"
+        words += "" if start.step is None else f" at step {start.step:,}"
+        least = "" if start.are_all_known else "at least "
+        return words + (f", after {least}{start.tokens:,} tokens" if start.tokens else "")
 
     def has_tokens(self, name: str, fingerprint: str | None, checksum: str | None) -> bool:
         """Whether its `train` or its `validation` file is that one, as far as can be told."""
@@ -78,6 +83,7 @@ class Experiment(BaseModel):
             code = self.code.change_from(earlier.code)
         if self.start and earlier.start:  # they count by their values, whatever their name
             settings.pop("train.init_from", None)
+            settings.pop("train.branch_from", None)
         changes = [
             f"{key} was {before} and is now {after}"
             for key, (before, after) in settings.items()
@@ -86,9 +92,9 @@ class Experiment(BaseModel):
         changes = changes or ([code] if code else [])
         if self.start and earlier.start and self.start.sha256 != earlier.start.sha256:
             changes.append(
-                f"train.init_from ({self.config.train.init_from}) has other weights than the run "
+                f"{self.config.train.parent} has other weights than the run "
                 "began from, which were then in "
-                + earlier.start.checkpoint_in(earlier.config.train.init_from or "")
+                + earlier.start.checkpoint_in(earlier.config.train.parent or "")
             )
         if _shares(self.config) != _shares(earlier.config):
             was, now = (" : ".join(_shares(e.config)) for e in (earlier, self))
@@ -142,6 +148,8 @@ class RunReport(Experiment):
     test_losses: dict[str, Measured] = {}
     """On each of `data.test_sets`."""
     datasets: dict[str, Drawn] = {}
+    benchmarks: list[Score] = []
+    """Of the final weights, by `gptlab eval --tasks`."""
     train_seconds: float
     tokens_per_second: float | None
     mfu: float | None
@@ -157,6 +165,26 @@ class RunReport(Experiment):
     side_by_side: int
     """How many runs of a study shared the machine."""
     versions: dict[str, str]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def total_tokens(self) -> int:
+        return self.tokens_before + self.tokens
+
+    def as_of(self, history: list[StepMetrics]) -> "RunReport":
+        """For a run in progress."""
+        if not history:
+            return self
+        last, measured = history[-1], [m.val_loss for m in history if m.val_loss is not None]
+        figures = {
+            "steps": last.step,
+            "skipped_steps": sum(metrics.skipped for metrics in history),
+            "tokens": last.tokens,
+            "val_loss": measured[-1] if measured else None,
+            "train_seconds": last.seconds,
+            "tokens_per_second": last.tokens / last.seconds,
+        }
+        return self.model_copy(update=figures | {"datasets": {}, "mfu": None})
 
     def has_test_of(self, other: "RunReport", test_set: str | None = None) -> bool:
         """Whether the two test losses can be compared: the runs' own, or those on a test set."""
@@ -207,6 +235,8 @@ class RunReport(Experiment):
             "Steps": f"{self.steps:,} of {self.planned_steps:,}",
             "Skipped steps": self.skipped_steps and f"{self.skipped_steps:,} (gradient not finite)",
             "Tokens": f"{self.tokens:,}",
+            "Parent": self.origin,
+            "Tokens in all": self.tokens_before and f"{self.total_tokens:,}",
             **{
                 f"From {name}": f"{drawn.tokens:,} tokens, {drawn.epochs:.3g} epochs"
                 for name, drawn in self.datasets.items()
@@ -237,6 +267,7 @@ class RunReport(Experiment):
         return markdown.page(
             f"# {markdown.text(self.name)}",
             markdown.table(["Result", "Value"], [*self.summary().items(), ("Versions", versions)]),
+            score_table(self.benchmarks),
             *(f"![{title}]({file})" for file, title in charts.items()),
             LAST_LINE,
         )

@@ -72,6 +72,11 @@ class RunFolder:
         return self.path / "report.md"
 
     @property
+    def progress_file(self) -> Path:
+        """The report as it was at the launch of a run that has not ended."""
+        return files.scratch(self.report_file, "progress")
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 
@@ -91,6 +96,10 @@ class RunFolder:
                 steps.setdefault(step, copy)
         return [steps[n] for n in sorted(steps, reverse=True) if before is None or n < before]
 
+    def listed_steps(self) -> str:
+        steps = [STEP_NAME.fullmatch(path.name) for path in reversed(self.checkpoints())]
+        return ", ".join(str(int(step[1])) for step in steps if step) or "none"
+
     def copied_links(self) -> list[Path]:
         """Checkpoints that stand where the links were, left by a copy that followed them."""
         paths = (self.checkpoints_folder / name for name in LINKS)
@@ -106,6 +115,14 @@ class RunFolder:
                 f"{self.report_file} is damaged or not gptlab's. Move it away and train again, "
                 "which writes it anew from the last checkpoint, or choose another --run-dir."
             ) from error
+
+    def latest_report(self) -> RunReport | None:
+        """Of a run that has ended, or else of its progress so far."""
+        progress = files.peek_json(self.progress_file)  # first, as the run may end meanwhile
+        if (report := self.report()) or not progress:
+            return report
+        status = "running" if files.is_locked(self.lock_file) else "cut off"
+        return RunReport.model_validate(progress | {"status": status}).as_of(self.metrics())
 
     def metrics(self) -> list[StepMetrics]:
         """The newest checkpoint's copy serves where the run's own has been lost or cut short."""
@@ -165,10 +182,16 @@ class RunFolder:
 
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None:
         """report.json comes last, so a run that has one has everything."""
-        from gpt.records.charts import draw_run
-
         self.check_is_ours()  # again, as hours may have passed
         files.sync(self.metrics_file)
-        charts = draw_run(self.path, history, report.diverged_at) if history else {}
-        files.write_whole(self.page_file, markdown.sealed(report.to_markdown(charts)))
+        self.write_page(report, self.draw(report, history))
         files.write_whole(self.report_file, report.model_dump_json(indent=2) + "\n")
+        self.progress_file.unlink(missing_ok=True)
+
+    def draw(self, report: RunReport, history: list[StepMetrics]) -> dict[str, str]:
+        from gpt.records.charts import draw_run
+
+        return draw_run(self.path, history, report) if history else {}
+
+    def write_page(self, report: RunReport, charts: dict[str, str]) -> None:
+        files.write_whole(self.page_file, markdown.sealed(report.to_markdown(charts)))

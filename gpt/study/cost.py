@@ -3,12 +3,14 @@
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from gpt import console
 from gpt.study.ledger import Ledger
 from gpt.study.procedure import Standing, replay
 from gpt.study.trials import Cell, Trial
+from gpt.study.trunks import differ_in_budget
 from gpt.study.tuning import most_new_points
 from gpt.training.forecast import Forecast, Machine, cost_fields
 from gpt.training.plan import Plan
@@ -22,6 +24,8 @@ class Task(NamedTuple):
     stage: tuple[str, int]
     """Runs of one stage can go side by side, and the next stage waits for them."""
     is_sure: bool
+    shared: int = 0
+    """Steps that a lower rung trains for it, if that runs the same point and seed."""
 
 
 @dataclass
@@ -42,7 +46,14 @@ class Work:
 
     @property
     def least_and_most(self) -> list[list[Task]]:
-        return [[task for task in self.tasks if task.is_sure], self.tasks]
+        def shortened(task: Task) -> Task:
+            return task._replace(steps=task.steps - task.shared)
+
+        def is_shared(task: Task) -> bool:
+            return task.is_sure and (task.stage[0] == "grid" or not task.cell.tuned)
+
+        least = [shortened(task) for task in self.tasks if task.is_sure]
+        return [least, [shortened(task) if is_shared(task) else task for task in self.tasks]]
 
     def summary(self) -> str:
         total = _span([self.finished + len(tasks) for tasks in self.least_and_most])
@@ -50,7 +61,10 @@ class Work:
 
     def _add_arm(self, standing: Standing) -> None:
         study, tuning = self.ledger.study, standing.tuning
-        steps = Plan.of(tuning.best.config).steps
+        steps, shared = (
+            Plan.of(tuning.best.config).steps,
+            self.ledger.trunks.shared_steps(tuning.best),
+        )
         for trial in tuning.trials:
             self._add(trial, ("grid", 0), is_sure=True)
         for number, points in enumerate(most_new_points(tuning.cells, tuning.extensions_left), 1):
@@ -63,12 +77,15 @@ class Work:
             if tuning.is_done:
                 self._add(trial, stage, is_sure)
             else:  # the best point so far stands in for the one that will be chosen
-                self.tasks.append(Task(tuning.best, steps, stage, is_sure))
+                self.tasks.append(Task(tuning.best, steps, stage, is_sure, shared))
 
     def _add(self, trial: Trial, stage: tuple[str, int], is_sure: bool) -> None:
         if self.ledger.of(trial).is_awaited:
             steps = self.ledger.preflight(trial.cell).steps_left(trial.folder)
-            self.tasks.append(Task(trial.cell, steps or 0, stage, is_sure))
+            trunks = self.ledger.trunks
+            can_share = not trial.folder.checkpoints() and trunks.twins(trial)
+            shared = trunks.shared_steps(trial.cell) if can_share else 0
+            self.tasks.append(Task(trial.cell, steps or 0, stage, is_sure, shared))
         else:
             self.finished += 1
 
@@ -87,6 +104,15 @@ def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[s
     if extra := sum(not task.is_sure for task in work.tasks if task.stage[0] == "grid"):
         limit = study.file.grid_extensions
         fields["Grids"] = f"each may be extended {limit} × at its edges: {extra:,} of those runs"
+    baselines = [rung[study.file.baseline][0] for rung in study.rungs.values()]
+    if any(task.shared for task in work.tasks):
+        fields["Trunks"] = "each rung branches from the one below, where their schedules part"
+    elif (
+        work.tasks
+        and any(starmap(differ_in_budget, pairwise(baselines)))
+        and not any(map(ledger.trunks.shared_steps, baselines))
+    ):
+        fields["Trunks"] = "rungs could share steps, with warmup_hold_decay and train.warmup_steps"
     if work.tasks:
         fields |= _time(work, parallel, price)
     for rung, arms in work.rungs.items():

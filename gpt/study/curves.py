@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gpt.records.charts import chart, colour
 from gpt.records.metrics import StepMetrics
+from gpt.records.run_folder import RunFolder
 
 CURVE_POINTS = 60
 CURVE_TITLES = {
@@ -23,6 +24,14 @@ Curves = dict[str, list[list[StepMetrics]]]
 """For each label, the histories of its runs."""
 Line = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Its x values, and a row of losses for each run."""
+
+
+def counted_history(folder: RunFolder) -> list[StepMetrics]:
+    """With the tokens of the run's ancestors added to its own."""
+    history, report = folder.metrics(), folder.latest_report()
+    for metrics in history:
+        metrics.tokens += report.tokens_before if report else 0
+    return history
 
 
 def draw_curves(out: Path, curves: Curves) -> dict[str, str]:

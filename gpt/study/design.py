@@ -10,7 +10,7 @@ from gpt.config.shipped import STUDIES, find
 from gpt.errors import UserError
 from gpt.study.definitions import shown
 from gpt.study.file import CONTROL, StudyFile, read_study_file
-from gpt.study.grid import MAX_RUNS, TEST_SETS_KEY, Grid, meaning
+from gpt.study.grid import LIST_KEYS, MAX_RUNS, TEST_SETS_KEY, Grid, meaning
 from gpt.study.results import read_result
 from gpt.study.sequential import Looks
 from gpt.study.trials import Cell, Trial
@@ -41,6 +41,11 @@ class Study:
     @property
     def cells(self) -> list[Cell]:
         return [cell for rung in self.rungs.values() for cells in rung.values() for cell in cells]
+
+    @property
+    def moved_cells(self) -> list[Cell]:
+        """Those that grids have been extended by, or might have been."""
+        return list(filter(None, self._moved.values()))
 
     def trials(self, cell: Cell, count: int | None = None) -> list[Trial]:
         """With the first `count` of the seeds that are tested, or all."""
@@ -164,7 +169,7 @@ def _overruled_budget(settings: list[Setting]) -> str | None:
 
 
 def _is_list(setting: Setting) -> bool:
-    return isinstance(setting.value, list) and setting.key != TEST_SETS_KEY
+    return isinstance(setting.value, list) and setting.key not in LIST_KEYS
 
 
 def _refuse_seed(settings: list[Setting]) -> None:

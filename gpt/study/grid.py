@@ -16,6 +16,7 @@ from gpt.training.recipe import Recipe, Resolver
 
 MAX_RUNS = 2000
 TEST_SETS_KEY = "data.test_sets"
+LIST_KEYS = (TEST_SETS_KEY, "train.keep_steps")
 
 
 class Point(NamedTuple):
@@ -123,7 +124,7 @@ def _loose_options(shared: list[Setting]) -> list[Setting]:
 
 def _is_one_value(setting: Setting, options: dict[str, Option]) -> bool:
     """As [0.9, 0.99] is for an optimizer's betas. A list of such lists is tuned."""
-    if setting.key == TEST_SETS_KEY:
+    if setting.key in LIST_KEYS:
         return True
     option, values = options.get(setting.key), setting.value
     if not option or not isinstance(values, list) or any(isinstance(v, list) for v in values):

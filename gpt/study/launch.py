@@ -96,9 +96,13 @@ class Launcher:
             "group": wandb.group or ", ".join(filter(None, [self.ledger.study.name, cell.rung])),
             "job_type": wandb.job_type or cell.arm[:WANDB_JOB_TYPE_LENGTH],
         }
-        config = cell.config.updated(
-            train={"seed": trial.seed}, wandb=names if wandb.project else {}
-        )
+        trunk = self.ledger.trunks.branch_point(trial, self.ledger)
+        train = {
+            "seed": trial.seed,
+            "branch_from": trunk and str(trunk),
+            "keep_steps": self.ledger.trunks.kept_steps(cell),
+        }
+        config = cell.config.updated(train=train, wandb=names if wandb.project else {})
         code = os.path.relpath(trial.code_folder.resolve(), trial.folder.path.parent.resolve())
         imports = tuple(f"{code}/{file}" for file in cell.recipe.code.imports)
         return config.model_copy(update={"imports": imports})

@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from gpt.parts.miniature import miniature
 from gpt.records.checkpoint import newest_manifest
 from gpt.study.design import Study
 from gpt.study.trials import Cell, Outcome, Trial
+from gpt.study.trunks import Trunks
 from gpt.training.preflight import Preflight
 from gpt.training.vetting import check_parts, own_choices
 
@@ -38,6 +40,10 @@ class Ledger:
     _vetted: set[object] = field(default_factory=set)
     _unfit: set[Cell] = field(default_factory=set)
 
+    @cached_property
+    def trunks(self) -> Trunks:
+        return Trunks(self.study)
+
     def check_all(self) -> None:
         """Refuse now what any listed run would refuse later."""
         for cell in self.study.cells:
@@ -56,7 +62,8 @@ class Ledger:
             remedy = "or rename the arm, or choose another --out"
             outcome = _read(trial, self.study.file.test_set)
             _check_files(trial, outcome)
-            self.preflight(trial.cell).check_folder(trial.folder, trial.seed, remedy)
+            preflight = self.preflight(trial.cell)
+            preflight.check_folder(trial.folder, trial.seed, remedy, or_its_branch=True)
             self._outcomes[trial] = outcome
         return self._outcomes[trial]
 
@@ -123,6 +130,11 @@ class Ledger:
 
     def _vet(self, cell: Cell) -> None:
         config, train = cell.config, cell.config.train
+        if train.branch_from:
+            raise UserError(
+                "a branch keeps its parent's seed, so its runs would be no replicates. Use a "
+                "`ladder` over budgets, or train.init_from."
+            )
         for kind, choice in own_choices(config).items():
             if (kind, choice) not in run_code(cell.recipe.code):
                 raise UserError(
@@ -152,7 +164,9 @@ class Ledger:
         """An edit to gptlab, a library, the data or the starting weights does reach a run."""
         if not (ended := trial.folder.report() or newest_manifest(trial.folder)):
             return
-        if changes := ended.changes_from(self.preflights[trial.cell].like(ended, trial.seed)):
+        if changes := ended.changes_from(
+            self.preflights[trial.cell].like(ended, trial.seed, or_its_branch=True)
+        ):
             aside = files.set_aside(trial.folder.path, "changed")
             raise UserError(
                 f"Something changed while the study ran. In {trial.name}, {'; '.join(changes)}. "

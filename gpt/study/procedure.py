@@ -128,6 +128,15 @@ def _flaw(standing: Standing, whose: str, outcomes: Outcomes) -> str | None:
         return f"no verdict, as {whose} best {' and '.join(tuning.edges)} is at the grid's edge"
     if any(run.skipped_too_much for run in runs):
         return f"no verdict, as {whose} runs skipped over {MOST_SKIPPED:.0%} of their steps"
-    if len({run.report.start is None for run in runs if run.report}) > 1:
+    if (
+        len(
+            {
+                run.report.start is None
+                for run in runs
+                if run.report and run.report.config.train.init_from
+            }
+        )
+        > 1
+    ):
         return f"no verdict, as only some of {whose} runs recorded their starting weights"
     return None

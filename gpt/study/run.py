@@ -25,7 +25,7 @@ def run_study(study: Study, datasets: Path, ranks: int, parallel: int) -> StudyR
 
     def awaited() -> list[Trial]:
         trials = (t for rung in study.rungs.values() for t in needed(replay(study, rung, ledger)))
-        return [trial for trial in trials if ledger.of(trial).is_awaited]
+        return ledger.trunks.ready([trial for trial in trials if ledger.of(trial).is_awaited])
 
     busy = f"Another study is running in {study.out}. Wait for it, or choose another --out."
     with files.lock(study.out / ".lock", if_taken=busy), stop_requests() as stop:

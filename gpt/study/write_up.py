@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from pathlib import Path
 
 import yaml
@@ -13,7 +12,7 @@ from gpt.records.pictures import foreign_pictures
 from gpt.records.run_folder import RunFolder
 from gpt.study import tables
 from gpt.study.charts import DIFFERENCES_FILE, LADDER_FILE, draw_differences, draw_ladder
-from gpt.study.curves import CURVE_TITLES, draw_curves
+from gpt.study.curves import CURVE_TITLES, counted_history, draw_curves
 from gpt.study.design import Study
 from gpt.study.results import RESULT_FILE, RungResult, StudyResult, read_result
 from gpt.study.tables import Section, Table
@@ -21,7 +20,6 @@ from gpt.study.trials import rung_folder
 
 SIGNATURE = "<!-- Written by gptlab, and replaced when the same command runs again. -->"
 CSV_FILE = "runs.csv"
-PICTURE = re.compile(r"^!\[.*\]\(([\w.=+/-]+)\.png\)$", re.MULTILINE)
 
 
 def check_page(out: Path, pictures: list[str]) -> None:
@@ -68,8 +66,8 @@ def write_up(result: StudyResult, out: Path) -> None:
 def _remove_stale_pictures(out: Path, page: str) -> None:
     """Those of ours that the page on disk shows, and the new one does not."""
     old = markdown.read_if_ours(out / "report.md", SIGNATURE) or ""
-    stems = {*PICTURE.findall(old)} - {*PICTURE.findall(page)}
-    names = [f"{stem}.{kind}" for stem in stems for kind in ("png", "svg")]
+    stale = markdown.pictures(old).keys() - markdown.pictures(page).keys()
+    names = [str(Path(name).with_suffix(kind)) for name in stale for kind in (".png", ".svg")]
     for path in {out / name for name in names} - {*foreign_pictures(out, names, old)}:
         path.unlink(missing_ok=True)
 
@@ -86,7 +84,7 @@ def pictures_block(titles: dict[str, str], folder: Path = Path()) -> str:
 
 def _rung_blocks(name: str, rung: RungResult, result: StudyResult, out: Path) -> list[str]:
     curves = {
-        arm: [RunFolder(out / run.folder).metrics() for run in found.runs if run.is_finished]
+        arm: [counted_history(RunFolder(out / run.folder)) for run in found.runs if run.is_finished]
         for arm, found in rung.arms.items()
     }
     (home := out / rung_folder(name)).mkdir(parents=True, exist_ok=True)

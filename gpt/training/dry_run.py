@@ -6,10 +6,11 @@ from gpt import console, files
 from gpt.config.loading import Setting, build_config
 from gpt.model.size import count_active_parameters
 from gpt.records.run_folder import RunFolder
+from gpt.training.ancestry import own_ancestor
 from gpt.training.devices.microbatch import even_sizes, rank_share
 from gpt.training.forecast import Machine, cost_fields
 from gpt.training.preflight import Preflight
-from gpt.training.recipe import Resolver, own_ancestor
+from gpt.training.recipe import Resolver
 from gpt.training.saving.resume import OWN_FOLDER
 from gpt.training.vetting import check_parts
 
@@ -22,7 +23,7 @@ def describe_run(
     price: float | None,
     trust_code: bool,
 ) -> dict[str, str]:
-    own = own_ancestor(folder) if build_config(settings).train.init_from else None
+    own = own_ancestor(folder) if build_config(settings).train.parent else None
     recipe = Resolver(trust_code).resolve(settings, own)
     config = recipe.config
     for remark in check_parts(config):
@@ -32,7 +33,7 @@ def describe_run(
     if (left := preflight.steps_left(folder)) is not None:
         folder.check_is_ours()
         files.check_can_make(folder.path)
-    if config.train.init_from and not own:
+    if config.train.init_from and not config.train.branch_from and not own:
         recipe.initial_model()
 
     fields = _size(preflight, ranks)

@@ -3,6 +3,7 @@
 import os
 import platform
 import statistics
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from gpt.inference.held_out import HeldOutLoss
 from gpt.model.size import count_active_parameters, flops_per_token, has_only_our_parts
 from gpt.parts.checks.causality import leak_after_training
 from gpt.records.report import Drawn, RunReport, Status
+from gpt.records.run_folder import RunFolder
+from gpt.records.scores import Score
 from gpt.training.loop.bursts import Run, held_out_loss, run_steps, save_checkpoint
 from gpt.training.loop.signals import SIDE_BY_SIDE
 
@@ -25,9 +28,21 @@ Tests = dict[str, HeldOutLoss]
 """By the name of the test set. That of the run's own test is empty."""
 
 
-def finish(run: Run, last_step: int, name: str) -> RunReport:
+class Launch(NamedTuple):
+    name: str
+    is_resumed: bool
+    benchmarks: list[Score]
+
+
+def earlier_scores(folder: RunFolder, step: int) -> list[Score]:
+    """A run that only repeats its tests keeps them."""
+    report = folder.report()
+    return report.benchmarks if report and report.steps == step == report.planned_steps else []
+
+
+def finish(run: Run, last_step: int, launch: Launch) -> RunReport:
     """Train what is left, measure the test loss if that was all, and write the report."""
-    resumed = run.step > 0
+    run.tracker.begin(_report(run, launch, None, None).model_copy(update={"status": "running"}))
     if run.step >= last_step:  # --stop-after 0, or a run that was cut off after its last step
         save_checkpoint(run, is_leaving=True)
     interrupted = run_steps(run, last_step)
@@ -42,7 +57,7 @@ def finish(run: Run, last_step: int, name: str) -> RunReport:
             last_loss = tests[""].loss if "" in tests else statistics.median(run.watch.recent)
             run.watch.conclude(run.step, last_loss)
 
-    report = _report(run, name, val_loss, None if run.watch.diverged_at else tests, resumed)
+    report = _report(run, launch, val_loss, None if run.watch.diverged_at else tests)
     run.trainer.world.agree(lambda: run.writer.finish(report, run.history))
     run.tracker.finish(report)
     return report
@@ -83,9 +98,7 @@ def _check_trained(run: Run) -> None:
         raise UserError(f"The run gets no test loss. {leak}")
 
 
-def _report(
-    run: Run, name: str, val_loss: float | None, tests: Tests | None, resumed: bool
-) -> RunReport:
+def _report(run: Run, launch: Launch, val_loss: float | None, tests: Tests | None) -> RunReport:
     world = run.trainer.world
     unfinished: Status = "diverged" if run.watch.diverged_at else "stopped"
     test = (tests or {}).get("")
@@ -93,7 +106,7 @@ def _report(
     rate = tokens / run.seconds if run.seconds else None
     return RunReport(
         **dict(run.experiment),
-        name=name,
+        name=launch.name,
         status=unfinished if tests is None else "completed",
         steps=run.step,
         planned_steps=run.plan.steps,
@@ -116,7 +129,8 @@ def _report(
         compiled=world.device.compiled,
         microbatch_size=run.trainer.microbatch,
         notes=list(world.device.notes),
-        resumed=resumed,
+        resumed=launch.is_resumed,
+        benchmarks=launch.benchmarks,
         side_by_side=int(os.environ.get(SIDE_BY_SIDE, 1)),
         versions={
             "gptlab": gpt.__version__,

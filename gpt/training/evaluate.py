@@ -18,10 +18,10 @@ from gpt.data.documents import ReadOptions
 from gpt.data.prepare import tokenised
 from gpt.data.sources import find_sources
 from gpt.data.token_file import TokenFile
-from gpt.data.tokenizer import load_tokenizer
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.inference.loading import LoadedModel
+from gpt.inference.measurements import remember_loss, test_key
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.report import Experiment
 from gpt.records.run_folder import RunFolder
@@ -52,14 +52,14 @@ def evaluate_model(
     sources: Sequence[str],
     reading: ReadOptions,
     *,
-    like: Path | None,
-    start: int | None,
-    tokens: int | None,
-    device: str,
-    precision: str | None,
+    like: Path | Experiment | None = None,
+    start: int | None = None,
+    tokens: int | None = None,
+    device: str = "auto",
+    precision: str | None = None,
 ) -> Evaluation:
     """On all of a text, or on a dataset's test slice: that of `like`, or else the model's own."""
-    run = newest_manifest(RunFolder(like)) if like else None
+    run = newest_manifest(RunFolder(like)) if isinstance(like, Path) else like
     if like and not run:
         raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
     length = (run.config.model if run else loaded.model.config).context_length
@@ -68,22 +68,28 @@ def evaluate_model(
     how = {"device": device, "precision": precision or _own_precision(loaded), "compile": False}
     with ExitStack() as stack:
         if path := _token_file(sources):
+            if reading != ReadOptions():
+                raise UserError(f"{path} holds tokens. Drop the options for text, or use --start.")
             file = open_tokens(path, loaded.tokenizer, loaded.model.config.vocab_size)
             if run and not _was_tested_on(run, file):
                 raise UserError(
                     f"--like names a run that was not tested on {path}. Name its dataset."
                 )
-            part = _choose_slice(file, run or loaded.manifest, start, tokens)
+            part = _choose_slice(file, run or loaded.run, start, tokens)
             check_slice(file, part, length, "The slice")
             part = Slice(start=part.start, tokens=file.count_sequences(length, part) * length)
         elif start is not None or tokens:
             raise UserError("--start and --tokens are for a dataset. Text is scored whole.")
         else:
-            text = tokenised(find_sources(sources, reading)[0], load_tokenizer(loaded.tokenizer))
+            text = tokenised(find_sources(sources, reading)[0], loaded.text_tokenizer())
             file = stack.enter_context(text)
             part = Slice(tokens=len(file) - 2)  # all that is between its first and last end of text
         world = stack.enter_context(join_world(build_config(flatten({"train": how}, "eval")).train))
-        return _evaluate(loaded, file, part, length, world)
+        result = _evaluate(loaded, file, part, length, world)
+        if path and run and world.rank == 0:  # for `gptlab report`
+            key = test_key(run, part.start, part.tokens)
+            remember_loss(loaded, key, result.test_loss)
+        return result
 
 
 def _token_file(sources: Sequence[str]) -> Path | None:
@@ -118,7 +124,7 @@ def _evaluate(
         own = float(loss_sums(model, file, last, left, world.device.dtype)[1])
         loss = (whole.loss * whole.tokens + own * left) / part.tokens
     targets = Slice(start=part.start + 1, tokens=part.tokens)
-    size = world.agree(lambda: _count_bytes(file, targets, loaded.tokenizer, world))
+    size = world.agree(lambda: _count_bytes(file, targets, loaded, world))
     return Evaluation(
         test_loss=loss,
         standard_error=whole.standard_error,
@@ -145,10 +151,10 @@ def _choose_slice(
     return Slice(start=test.start, tokens=tokens or test.tokens)
 
 
-def _count_bytes(file: TokenFile, part: Slice, tokenizer: str, world: World) -> int | None:
+def _count_bytes(file: TokenFile, part: Slice, loaded: LoadedModel, world: World) -> int | None:
     """The bytes of text that the tokens stand for. An end of text counts as one."""
     try:
-        symbols = load_tokenizer(tokenizer).symbols
+        symbols = loaded.text_tokenizer().symbols
     except UserError as error:
         world.say(f"No bits per byte: {error}")
         return None

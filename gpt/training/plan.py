@@ -7,7 +7,7 @@ from functools import cached_property
 from gpt.config import Config, ModelConfig, TrainConfig
 from gpt.model.registry import instantiate
 from gpt.model.size import count_parameters, flops_per_token
-from gpt.training.optim.schedules import share_of
+from gpt.training.optim.schedules import warmup_steps
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
 
@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def warmup_steps(self) -> int:
-        return share_of(self.steps, self.train.warmup_fraction)
+        return warmup_steps(self.train, self.steps)
 
     @cached_property
     def schedule(self) -> Callable[[int, int], float]:
@@ -65,8 +65,9 @@ class Plan:
         interval = self.train.checkpoint_interval
         last_step = self.steps if last_step is None else last_step
         saves = max(1, -(-last_step // interval) - first_step // interval)
+        chosen = sum(first_step < step <= last_step for step in self.train.keep_steps)
         # An old checkpoint is deleted only once its successor is safe.
         at_once = self.train.keep_checkpoints + self.train.keep_best + 1
         metrics = 350 * last_step
         checkpoint = 12 * self.parameters + metrics  # fp32 weights and up to two moments
-        return min(saves, max(1, at_once - kept)) * checkpoint + metrics + 2**20
+        return (min(saves, max(1, at_once - kept)) + chosen) * checkpoint + 2 * metrics + 2**20

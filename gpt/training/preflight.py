@@ -6,13 +6,15 @@ from pathlib import Path
 import torch
 
 from gpt.config import Config
+from gpt.console import say
 from gpt.data.checksums import full_checksum
-from gpt.data.dataset import TokenData, check_held_out, is_there, open_dataset, refuse_other_tokens
+from gpt.data.dataset import TokenData, check_held_out, is_there, refuse_other_tokens
 from gpt.parts.provenance import Checkout
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.identity import CodeRecord
 from gpt.records.report import Experiment
 from gpt.records.run_folder import RunFolder
+from gpt.training.branching import check_branch
 from gpt.training.devices.device import choose_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.plan import Plan
@@ -65,26 +67,37 @@ class Preflight:
             refuse_other_tokens(absent)
             self.unchecked.append(f"the data, as {absent} is not there yet")
         else:
-            self.data = open_dataset(config, datasets, self.plan.tokens)
+            self.data = recipe.open_data(datasets)
 
     @cached_property
     def experiment(self) -> Experiment:
         code = describe_code(self.recipe.config, self.recipe.code, Checkout())
         return experiment_of(self.recipe, self.data, code, self.microbatch)
 
-    def like(self, earlier: Experiment, seed: int) -> Experiment:
-        """The experiment with this seed. Without the data, its slices count as unchanged."""
+    def like(self, earlier: Experiment, seed: int, *, or_its_branch: bool = False) -> Experiment:
+        """The experiment with this seed. Without the data, its slices count as unchanged.
+
+        A study may have begun it from a shorter run, which is no change.
+        """
         config = self.experiment.config
         slices = {
             name: getattr(config.data, name) or getattr(earlier.config.data, name)
             for name in ("validation", "test")
         }
-        config = config.updated(train={"seed": seed}, data=slices)
+        branch = {"branch_from": earlier.config.train.branch_from} if or_its_branch else {}
+        config = config.updated(train={"seed": seed, **branch}, data=slices)
         return self.experiment.model_copy(update={"config": config})
 
-    def check_folder(self, folder: RunFolder, seed: int, remedy: str) -> None:
+    def check_folder(
+        self, folder: RunFolder, seed: int, remedy: str, *, or_its_branch: bool = False
+    ) -> None:
         if earlier := folder.report() or newest_manifest(folder):
-            check_same(earlier, self.like(earlier, seed), folder, remedy)
+            check_same(
+                earlier, self.like(earlier, seed, or_its_branch=or_its_branch), folder, remedy
+            )
+        elif trunk := self.recipe.trunk:
+            for remark in check_branch(self.experiment, self.recipe.code, trunk):
+                say(remark)
         elif self.data:
             check_held_out(self.data)
 
@@ -92,5 +105,5 @@ class Preflight:
         """None for a run that is finished. One that has 0 left still has to be tested."""
         if (report := folder.report()) and report.settles(self.recipe.config):
             return None
-        saved = newest_manifest(folder)
+        saved = newest_manifest(folder) or (self.recipe.trunk and self.recipe.trunk.manifest)
         return self.plan.steps - (saved.step if saved else 0)

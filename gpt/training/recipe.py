@@ -3,29 +3,31 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from gpt.config import Config, ModelConfig
+from gpt.config import Config, ModelConfig, TrainConfig
 from gpt.config.choice import NETWORK_KINDS, PART_KEYS, Choice, chosen
 from gpt.config.loading import Setting, build_config, names_a_part, part_key
 from gpt.config.origin import came_with_a_model
+from gpt.data.dataset import TokenData, open_dataset
 from gpt.errors import UserError
-from gpt.inference.loading import LoadedModel, checkpoint_code, load_model
+from gpt.inference.loading import LoadedModel, load_model
 from gpt.model.build import build_model, nudge
 from gpt.model.registry import REGISTRY, factory_of
 from gpt.model.transformer import GPT
-from gpt.model.weights import assemble, checksum
+from gpt.model.weights import assemble
 from gpt.parts.binding import Blame, bind
 from gpt.parts.code import Code, read_code
 from gpt.parts.extract import extract
 from gpt.parts.importer import run_code
 from gpt.parts.notebook import write_down
 from gpt.parts.trust import check_trusted
-from gpt.records.checkpoint import manifests
 from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.report import LOCAL_MODEL, StartingWeights
-from gpt.records.run_folder import RunFolder
+from gpt.records.lineage import Start
+from gpt.records.report import LOCAL_MODEL
+from gpt.training.ancestry import Ancestor, Checkpoint, checkpoint_as_ancestor, model_as_ancestor
 from gpt.training.behaviour import measure_behaviour
+from gpt.training.branching import inherited_settings, with_parents_warmup
+from gpt.training.plan import Plan
 from gpt.training.vetting import own_choices
 
 # These describe how a model is trained, and not what its weights compute.
@@ -33,22 +35,26 @@ NOT_INHERITED = {"drop_rate", "init", "zero_init"}
 INHERITED_FILE = "inherited_parts.py"
 
 
-class Ancestor(NamedTuple):
-    """What a run takes from the model that it starts from, but for the weights."""
-
-    name: str
-    config: ModelConfig
-    code: Code
-    weights: StartingWeights | None
-
-
 @dataclass(frozen=True)
 class Recipe:
     config: Config
     """With its parts bound, and its imports as they are in the run folder."""
     code: Code
-    start: StartingWeights | None
+    ancestor: Ancestor | None
     load: Callable[[str], LoadedModel]
+
+    @property
+    def start(self) -> Start | None:
+        return self.ancestor.start if self.ancestor else None
+
+    @property
+    def trunk(self) -> Checkpoint | None:
+        """Where a branch begins, until it has a checkpoint of its own."""
+        return self.ancestor.checkpoint if self.ancestor else None
+
+    def open_data(self, datasets: Path) -> TokenData:
+        visits = self.start.visits if self.start else {}
+        return open_dataset(self.config, datasets, Plan.of(self.config).tokens, visits)
 
     def initial_model(self) -> GPT:
         config = self.config
@@ -66,15 +72,23 @@ class Resolver:
     trust_code: bool = False
     _codes: dict[tuple[str, ...], Code] = field(default_factory=dict)
     _models: dict[str, LoadedModel] = field(default_factory=dict)
-    _ancestors: dict[str, Ancestor] = field(default_factory=dict)
+    _ancestors: dict[tuple[str, bool], Ancestor] = field(default_factory=dict)
 
     def resolve(self, settings: list[Setting], own: Ancestor | None = None) -> Recipe:
-        """`own` is what a run that has begun remembers of its `init_from`."""
-        config, code, start = build_config(settings), self.imported(settings), None
-        if name := config.train.init_from:
-            ancestor = self._remembered(name, own) if own else self._ancestor(name)
-            start = ancestor.weights
-            config = _inherit_settings(config, settings, ancestor.config)
+        """`own` is what a run that has begun remembers of its parent."""
+        config, code, ancestor = build_config(settings), self.imported(settings), None
+        if config.train.parent:
+            ancestor = self._remembered(config.train, own) if own else self._ancestor(config.train)
+        trunk = ancestor.config if ancestor and config.train.branch_from else None
+        if ancestor and trunk:
+            settings = [*inherited_settings(trunk, ancestor.name), *settings]
+            config = build_config(settings)
+            if not code.files and not self.trust_code:
+                check_trusted(ancestor.code, ancestor.name)
+            code = code if code.files else ancestor.code
+        elif ancestor:
+            config = _inherit_settings(config, settings, ancestor.model)
+        if ancestor:
             code = _inherit_parts(config, code, ancestor.code, self.trust_code)
 
         def blame(key: str) -> str:
@@ -82,9 +96,10 @@ class Resolver:
             return origins[-1] if origins else "The config"
 
         config = bind_config(config, code, blame)
+        config = with_parents_warmup(config, trunk) if trunk else config
         code = _with_notebook_parts(config, code)
         imports = tuple(f"{CODE_FOLDER}/{file}" for file in code.imports)
-        return Recipe(config.model_copy(update={"imports": imports}), code, start, self.load)
+        return Recipe(config.model_copy(update={"imports": imports}), code, ancestor, self.load)
 
     def imported(self, settings: list[Setting]) -> Code:
         imports = [setting for setting in settings if setting.key == "imports"]
@@ -103,32 +118,28 @@ class Resolver:
             self._models[name] = load_model(name, trust_code=self.trust_code)
         return self._models[name]
 
-    def _ancestor(self, name: str) -> Ancestor:
-        if name not in self._ancestors:
-            loaded = self.load(name)
-            step = loaded.manifest.step if loaded.manifest else None
-            weights = StartingWeights(sha256=checksum(loaded.model.state_dict()), step=step)
-            self._ancestors[name] = Ancestor(name, loaded.model.config, loaded.code, weights)
-        return self._ancestors[name]
+    def _ancestor(self, config: TrainConfig) -> Ancestor:
+        name, is_branch = config.parent or "", bool(config.branch_from)
+        if (key := (name, is_branch)) not in self._ancestors:
+            self._ancestors[key] = (
+                checkpoint_as_ancestor(name)
+                if is_branch
+                else model_as_ancestor(name, self.load(name))
+            )
+        return self._ancestors[key]
 
-    def _remembered(self, name: str, own: Ancestor) -> Ancestor:
-        """The model may be gone by now. While it is there, its weights have to be the same."""
-        if not own.weights:
+    def _remembered(self, config: TrainConfig, own: Ancestor) -> Ancestor:
+        """The parent may be gone by now. While it is there, its weights have to be the same."""
+        if not own.start:
             return own
         try:
-            return own._replace(weights=self._ancestor(name).weights)
+            found = self._ancestor(config).start
         except UserError:
-            if own.name == LOCAL_MODEL or name in (own.name, own.weights.checkpoint_in(own.name)):
+            names = (own.name, own.start.checkpoint_in(own.name))
+            if own.name == LOCAL_MODEL or config.parent in names:
                 return own
             raise
-
-
-def own_ancestor(folder: RunFolder) -> Ancestor | None:
-    """Once a run has a checkpoint, it no longer needs the model that it started from."""
-    for path, manifest in manifests(folder):
-        config, code = manifest.config, checkpoint_code(path, manifest)
-        return Ancestor(config.train.init_from or "", config.model, code, manifest.start)
-    return None
+        return own if found and found.sha256 == own.start.sha256 else own._replace(start=found)
 
 
 def _refuse_shipped_names(code: Code) -> None:

@@ -8,8 +8,7 @@ import torch
 
 from gpt.config import Config
 from gpt.config.loading import MIXTURE_KEY, Setting, build_config
-from gpt.data.batches import batch_at
-from gpt.data.dataset import TokenData, check_held_out, find_dataset, open_dataset
+from gpt.data.dataset import TokenData, check_held_out, find_dataset
 from gpt.errors import UserError
 from gpt.model.build import construct
 from gpt.parts.provenance import checkout
@@ -18,10 +17,12 @@ from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
 from gpt.records.report import LOCAL_DATASET, Experiment, RunReport
 from gpt.records.run_folder import RunFolder
+from gpt.training.ancestry import own_ancestor
+from gpt.training.branching import check_branch
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
-from gpt.training.ending import finish
-from gpt.training.loop.bursts import Run
+from gpt.training.ending import Launch, earlier_scores, finish
+from gpt.training.loop.bursts import Run, save_checkpoint
 from gpt.training.loop.compile_check import CompilerFault, check_gradients
 from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.signals import stop_requests
@@ -29,8 +30,14 @@ from gpt.training.loop.step import Trainer, explain_failures
 from gpt.training.plan import Plan
 from gpt.training.preflight import experiment_of
 from gpt.training.rates import remember_rate
-from gpt.training.recipe import Recipe, Resolver, own_ancestor
-from gpt.training.saving.resume import find_resume_point, finished_report, restore, saved_seed
+from gpt.training.recipe import Recipe, Resolver
+from gpt.training.saving.resume import (
+    ResumePoint,
+    find_resume_point,
+    finished_report,
+    restore,
+    saved_seed,
+)
 from gpt.training.saving.tracking import track
 from gpt.training.saving.writer import RunWriter, claim_folder
 from gpt.training.vetting import check_parts, describe_code, take_snapshot
@@ -52,7 +59,7 @@ def train(
     if report := finished_report(folder, job.experiment, world):
         world.say(f"{folder.path} is finished, so nothing was changed.")
         return report
-    if not any(world.gather(bool(folder.checkpoints()))):
+    if not any(world.gather(bool(folder.checkpoints()))) and not job.recipe.trunk:
         check_held_out(job.data)
 
     last_step = job.plan.steps if stop_after is None else min(stop_after, job.plan.steps)
@@ -92,7 +99,7 @@ def _resolve(
 ) -> Job:
     config, ancestor, began = build_config(settings), None, time.monotonic()
     settings = [*settings, *world.agree(lambda: _own_data(config, datasets, folder))]
-    if config.train.init_from:
+    if config.train.parent:
         ancestor = next(filter(None, world.gather(world.agree(lambda: own_ancestor(folder)))), None)
 
     def resolve() -> Job:
@@ -102,8 +109,10 @@ def _resolve(
         for remark in check_parts(recipe.config):
             world.say(remark)
         record = describe_code(recipe.config, recipe.code, source)
-        data = open_dataset(recipe.config, datasets, plan.tokens)
+        data = recipe.open_data(datasets)
         experiment = experiment_of(recipe, data, record, microbatch)
+        for remark in check_branch(experiment, recipe.code, recipe.trunk) if recipe.trunk else ():
+            world.say(remark)
         return Job(recipe, plan, data, experiment, take_snapshot(recipe.code, source), began)
 
     return world.agree(resolve)
@@ -115,32 +124,44 @@ def _attempt(
     """Train from the newest checkpoint, or from the start."""
     experiment, config, plan, data = job.experiment, job.experiment.config, job.plan, job.data
     point = find_resume_point(folder, experiment, writer, world)
+    is_resumed, trunk = point is not None, job.recipe.trunk
+    run_id = point.manifest.run_id if point else world.launch
+    if trunk and not point:
+        point = ResumePoint(trunk.path, trunk.manifest, rank=0)
+    elif config.train.branch_from and not point:
+        raise UserError(
+            f"{folder.path} has no whole checkpoint. Run the same command to branch anew."
+        )
     world.agree(lambda: writer.check_room(plan, point.manifest.step if point else 0, last_step))
     world.say(_introduction(config, plan, world))
 
     if point:
-        model = construct(config.model, saved_seed(point, folder, world))
+        model = construct(config.model, saved_seed(point, world))
     else:
         model = world.agree(job.recipe.initial_model)
     trainer = Trainer(model, config, world)
-    history = restore(trainer, point, folder) if point else []
+    history = restore(trainer, point) if point else []
     watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
     watch.replay(history)
     if point:
-        world.say(f"Resuming from step {len(history):,}")
+        world.say(f"{'Resuming from' if is_resumed else 'Branching at'} step {len(history):,}")
     if len(history) < last_step:
         if world.device.compiled:
             world.say("Compiling, and checking the compiled gradients. That takes a minute or two")
-            batch = batch_at(1, data.train, config, trainer.rows)
+            batch = data.batch(1, config, trainer.rows)
             check_gradients(trainer, torch.from_numpy(batch))
         trainer.warm_up()
 
-    run_id = point.manifest.run_id if point else world.launch
+    benchmarks = world.agree(lambda: earlier_scores(folder, len(history)))
     with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
         writer.begin(config, history)
         run = Run(run_id, experiment, plan, data, trainer, writer, tracker, watch, stop, history)
         first = run.step
-        report = finish(run, last_step, folder.path.resolve().name)
+        if point and not is_resumed:  # so that it no longer needs its parent
+            save_checkpoint(run, is_leaving=True)
+        report = finish(
+            run, last_step, Launch(folder.path.resolve().name, is_resumed and first > 0, benchmarks)
+        )
     if world.local_rank == 0 and report.status != "diverged":
         rates = [metrics.tokens_per_second for metrics in run.history[first:]]
         remember_rate(config, world.device.name, world.size, rates, time.monotonic() - job.began)
@@ -176,7 +197,7 @@ def _check_machines_agree(experiment: Experiment, world: World) -> None:
         if not differing and first.code and other.code and other.code.change_from(first.code):
             differing.append("their code")
         # These decide when ranks talk.
-        for key in ("checkpoint_interval", "probe_interval", "divergence_patience"):
+        for key in ("checkpoint_interval", "probe_interval", "divergence_patience", "keep_steps"):
             if getattr(first.config.train, key) != getattr(other.config.train, key):
                 differing.append(f"train.{key}")
         if differing:

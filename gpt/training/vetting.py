@@ -40,6 +40,10 @@ def check_parts(config: Config) -> list[str]:
     """Refuse what cannot work. Returns remarks on what works, but perhaps not as it was meant."""
     check_model(model := noisy_miniature(config))
     _check_schedule(config)
+    if (last := max(config.train.keep_steps, default=0)) > (steps := Plan.of(config).steps):
+        raise UserError(
+            f"train.keep_steps has {last:,}, but the run ends at step {steps:,}. Drop it."
+        )
     if not is_ours("optimizer", config.train.optimizer):
         _check_optimizer(config)
     return [

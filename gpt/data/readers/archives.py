@@ -1,5 +1,6 @@
 """The files inside a tar or a zip archive. Nothing is unpacked to disk."""
 
+import stat
 import tarfile
 import zipfile
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ def members(archive: File) -> Iterator[Member]:
         if archive.format == "zip":
             with zipfile.ZipFile(stream) as zipped:
                 for entry in sorted(zipped.infolist(), key=lambda entry: inside(entry.filename)):
-                    if not entry.is_dir():
+                    if not entry.is_dir() and not stat.S_ISLNK(entry.external_attr >> 16):
                         name, read = inside(entry.filename), partial(_unzip, zipped, entry)
                         yield Member(name, entry.file_size, File(archive.path / name, read))
             return

@@ -58,13 +58,13 @@ def read_table(file: File, options: ReadOptions) -> Iterator[Document]:
                 )
             if not any(map(str.strip, row)):
                 yield from [[]] if row else []
-            elif len(row) <= column or any(map(str.strip, row[width:])):
+            elif len(row) < width or any(map(str.strip, row[width:])):
                 raise UnreadableError(
                     f"{file}, line {start} has {len(row)} fields, and the header has {width}",
                     f"Put text that holds {header.separator!r} or a line break in double quotes"
                     + other_way,
                 )
-            else:
+            elif width == 1 or not _is_header_again(row, header, f"{file}, line {start}"):
                 yield [row[column]]
             start = header.line + 1 + rows.line_num
     except csv.Error as error:
@@ -72,6 +72,16 @@ def read_table(file: File, options: ReadOptions) -> Iterator[Document]:
             f"{file}, line {start}: broken CSV ({error})",
             f"Close each quote, and double any quote inside a quoted field{other_way}",
         ) from error
+
+
+def _is_header_again(row: list[str], header: Header, where: str) -> bool:
+    """As it is where several files were joined."""
+    if (first := row[0].lstrip("\ufeff").strip('"')) not in header.names:
+        return False
+    names = [first, *row[1 : len(header.names)]]
+    if names != header.names and sorted(names) == sorted(header.names):
+        raise UserError(f"{where} is a header with another order. Keep the tables in two files.")
+    return names == header.names
 
 
 def _take(lines: Iterator[str], characters: int) -> list[str]:

@@ -127,7 +127,7 @@ class File:
     def _no_text(self, encoding: str, line: int, is_binary: bool) -> UnreadableError:
         problem = f"{self}, line {line}: not {encoding.upper()} text"
         if is_binary:
-            remedy = f"{CONVERT_HINT} If it is compressed or Parquet, give it its suffix. If it is "
-            return UnreadableError(problem, remedy + "UTF-16, convert it or name its --encoding")
+            remedy = "Give a compressed or Parquet file its suffix, or try --encoding utf-16"
+            return UnreadableError(problem, f"{CONVERT_HINT} {remedy}")
         remedy = "Convert it, as with `iconv -f cp1252 -t utf-8`, or name its --encoding if no file"
         return UnreadableError(problem, f"{remedy} has another")

@@ -17,9 +17,7 @@ import torch
 from torch import Tensor
 
 from gpt.config import Config
-from gpt.data.batches import batch_at
 from gpt.data.dataset import HeldOut, TokenData
-from gpt.data.token_file import TokenFile
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.model.scalars import ADDED_LOSSES, PART_METRICS
 from gpt.records.checkpoint import Manifest
@@ -73,15 +71,16 @@ class Run:
 
 def run_steps(run: Run, last_step: int) -> bool:
     """Train to `last_step` or until the run diverges. Returns whether a signal came first."""
-    interval = run.config.train.checkpoint_interval
+    interval, kept = run.config.train.checkpoint_interval, run.config.train.keep_steps
     probe_interval = run.config.train.probe_interval or last_step + 1
     clock_start = time.perf_counter() - run.seconds
     steps = range(run.step + 1, last_step + 1)
     burst, interrupted = 1, False
 
-    with closing(prefetch(run.data.train, run.config, run.trainer.rows, steps)) as batches:
+    with closing(prefetch(run.data, run.config, run.trainer.rows, steps)) as batches:
         while run.step < last_step and not interrupted and not run.watch.diverged_at:
             count = min(burst, *(n - run.step % n for n in (last_step, interval, probe_interval)))
+            count = min([count, *(step - run.step for step in kept if step > run.step)])
             # Divergence then falls on a burst's last step, which can still be repeated.
             count = min(count, max(1, run.watch.patience - len(run.watch.bad_steps)))
             recent, interrupted = train_burst(run, batches, count, clock_start)
@@ -90,7 +89,7 @@ def run_steps(run: Run, last_step: int) -> bool:
                 suspect_the_compiler(run)
             if last.step % probe_interval == 0:
                 last.probes = probe(run.trainer.model, probe_batch(run), run.trainer.device)
-            due = last.step % interval == 0 or last.step == last_step
+            due = last.step % interval == 0 or last.step == last_step or last.step in kept
             if run.watch.diverged_at:
                 wants_validation = run.watch.may_be_the_text
             else:
@@ -167,7 +166,7 @@ def _named(scalars: dict[str, Any], prefix: str) -> dict[str, Any] | None:
 def suspect_the_compiler(run: Run) -> None:
     """If the last step was skipped through the compiler's fault, what it spoilt has to go."""
     trainer = run.trainer
-    batch = torch.from_numpy(batch_at(run.step, run.data.train, run.config, trainer.rows))
+    batch = torch.from_numpy(run.data.batch(run.step, run.config, trainer.rows))
     try:
         check_skipped_step(trainer, run.step, batch)
     except CompilerFault:
@@ -204,7 +203,7 @@ def held_out_loss(run: Run, tokens: HeldOut, what: str) -> HeldOutLoss | None:
 def probe_batch(run: Run) -> Tensor:
     """The same few sequences every time, so that a change in a probe is a change in the model."""
     count = min(run.trainer.microbatch, max(1, PROBE_TOKENS // run.config.model.context_length))
-    return torch.from_numpy(batch_at(1, run.data.train, run.config, range(count)))
+    return torch.from_numpy(run.data.batch(1, run.config, range(count)))
 
 
 def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
@@ -223,16 +222,13 @@ def has_finite_weights(trainer: Trainer) -> bool:
     return not any(trainer.world.gather(bool(faults)))
 
 
-def prefetch(
-    files: list[TokenFile], config: Config, rows: range, steps: range
-) -> Generator[Tensor]:
+def prefetch(data: TokenData, config: Config, rows: range, steps: range) -> Generator[Tensor]:
     """This rank's batches, read a few steps early so that a slow disk does not hold up a step."""
     with ThreadPoolExecutor(1) as reader:
         ahead = deque(
-            reader.submit(batch_at, step, files, config, rows)
-            for step in steps[:PREFETCHED_BATCHES]
+            reader.submit(data.batch, step, config, rows) for step in steps[:PREFETCHED_BATCHES]
         )
         for step in steps:
             if (later := step + PREFETCHED_BATCHES) in steps:
-                ahead.append(reader.submit(batch_at, later, files, config, rows))
+                ahead.append(reader.submit(data.batch, later, config, rows))
             yield torch.from_numpy(ahead.popleft().result())

@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 
 from torch import Tensor
 
+from gpt.config.schema import BRANCH_KEYS
 from gpt.errors import UserError
 from gpt.inference.loading import changed_code
 from gpt.model.outputs import computes
@@ -35,6 +36,7 @@ OWN_FOLDER = "or give this one a folder of its own with --run-dir"
 
 @dataclass(frozen=True)
 class ResumePoint:
+    path: Path
     manifest: Manifest
     rank: int  # one that can read it
 
@@ -65,7 +67,7 @@ def find_resume_point(
 ) -> ResumePoint | None:
     """The newest whole checkpoint on any machine. Ranks may have changed machines since."""
     newest = world.gather(world.agree(writer.newest))
-    points = [ResumePoint(manifest, rank) for rank, manifest in enumerate(newest) if manifest]
+    points = [ResumePoint(folder.checkpoint(m.step), m, rank) for rank, m in enumerate(newest) if m]
     for point in points:  # again, now that no other run can write here
         check_same(point.manifest, experiment, folder)
     return max(points, key=lambda point: point.manifest.step, default=None)
@@ -79,20 +81,31 @@ def check_same(
         copy = f" (its own code is in {folder.path / CODE_FOLDER})" if has_files else ""
         raise UserError(
             f"{folder.path} holds a different experiment: {'; '.join(changes)}. Change that back "
-            f"to continue it{copy}, {remedy}."
+            f"to continue it{copy}, {remedy}.{_way_on(earlier, now, folder)}"
         )
 
 
-def saved_seed(point: ResumePoint, folder: RunFolder, world: World) -> int:
+def _way_on(earlier: Experiment, now: Experiment, folder: RunFolder) -> str:
+    keys = {key.split(".")[1] for key in earlier.config.differences(now.config)}
+    saved = folder.checkpoints()
+    if not keys or not keys <= {*BRANCH_KEYS} or not saved:
+        return ""
+    return (
+        f" To carry it further, start a new run with --set train.branch_from={saved[0]}, or from "
+        f"a checkpoint before its rate fell. It has those of steps {folder.listed_steps()}."
+    )
+
+
+def saved_seed(point: ResumePoint, world: World) -> int:
     """That of the parts' constructors, which with `init_from` is the first run's."""
-    path = folder.checkpoint(point.manifest.step) / WEIGHTS_FILE
+    path = point.path / WEIGHTS_FILE
     header = _on_reader(lambda: read_header(path), point, world)
     return header.seed if header else 0
 
 
-def restore(trainer: Trainer, point: ResumePoint, folder: RunFolder) -> list[StepMetrics]:
+def restore(trainer: Trainer, point: ResumePoint) -> list[StepMetrics]:
     """One rank reads the checkpoint into place and sends it on. Returns the run's history."""
-    world, path = trainer.world, folder.checkpoint(point.manifest.step)
+    world, path = trainer.world, point.path
     state = trainer.updater.state()
     # Format 1 has no layout, and only our own optimizers, which have theirs from the start.
     if layout := _on_reader(lambda: read_metadata(path / OPTIMIZER_FILE), point, world):
@@ -110,7 +123,7 @@ def restore(trainer: Trainer, point: ResumePoint, folder: RunFolder) -> list[Ste
 
     header = _on_reader(lambda: read_header(path / WEIGHTS_FILE), point, world)
     if header and not all(world.gather(computes(trainer.model, header.outputs))):
-        raise changed_code(folder.path, point.manifest)
+        raise changed_code(path, point.manifest)
     return from_lines(_on_reader((path / METRICS_FILE).read_text, point, world))
 
 

@@ -1,21 +1,26 @@
 """Show a run's progress. Ranks other than 0 get a Tracker that does nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from gpt import console
 from gpt.config import Config
+from gpt.errors import first_line
 from gpt.model.size import flops_per_token
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.world import World
 from gpt.training.plan import Plan
+from gpt.training.saving.event_file import EventFile
+from gpt.training.saving.live_page import LivePage
 from gpt.training.saving.wandb_tracker import WandbTracker
 
 
 class Tracker:
+    def begin(self, report: RunReport) -> None: ...
+
     def log(self, steps: list[StepMetrics]) -> None: ...
 
     def evaluating(self, what: str, step: int, done: float) -> None: ...
@@ -29,8 +34,13 @@ class LeadTracker(Tracker):
     world: World
     show: console.Progress
     wandb: WandbTracker | None
+    views: list[LivePage | EventFile]
+
+    def begin(self, report: RunReport) -> None:
+        self._each(lambda view: view.begin(report))
 
     def log(self, steps: list[StepMetrics]) -> None:
+        self._each(lambda view: view.log(steps))
         if self.wandb:
             self.wandb.log(steps)
         last = steps[-1]
@@ -53,8 +63,17 @@ class LeadTracker(Tracker):
             self.show(step, f"step {step:,}/{self.plan.steps:,}  measuring {what} loss: {done:.0%}")
 
     def finish(self, report: RunReport) -> None:
+        self._each(lambda view: view.finish(report))
         if self.wandb:
             self.wandb.finish(report)
+
+    def _each(self, update: Callable[[LivePage | EventFile], None]) -> None:
+        for view in list(self.views):
+            try:
+                update(view)
+            except Exception as error:  # watching a run is never worth the run
+                self.views.remove(view)
+                console.say(f"{view.name} failed ({first_line(error)}). Training goes on.")
 
 
 @contextmanager
@@ -69,4 +88,6 @@ def track(
         if config.wandb.project:
             wandb = stack.enter_context(closing(WandbTracker(config, folder.path, run_id, history)))
         show = stack.enter_context(console.progress(plan.steps))
-        yield LeadTracker(plan, world, show, wandb)
+        yield LeadTracker(
+            plan, world, show, wandb, [LivePage(folder, history), EventFile(folder.path, history)]
+        )

@@ -101,8 +101,7 @@ class FolderWriter(RunWriter):
                     (partial / METRICS_FILE).write_text(to_lines(history))
                     checkpoint.seal(partial, manifest)
             checkpoint.update_links(self.folder)
-            keep, keep_best = config.train.keep_checkpoints, config.train.keep_best
-            checkpoint.prune(self.folder, keep, keep_best, good_until)
+            checkpoint.prune(self.folder, config.train, good_until)
 
         self.saving = self.thread.submit(write)
         if trainer.device.target.type == "cpu":  # where nothing was copied

@@ -1,0 +1,110 @@
+"""gptlab eval"""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, json_option, trust_option
+from gpt.cli.models import MODEL_HELP, device_option
+from gpt.cli.reading import read_options
+from gpt.data.documents import ReadOptions
+from gpt.errors import UserError
+
+if TYPE_CHECKING:
+    from gpt.training.evaluate import Evaluation
+
+
+@click.command("eval", epilog=MODEL_HELP)
+@click.argument("model")
+@click.argument("sources", metavar="[SOURCE]...", nargs=-1)
+@click.option(
+    "--start",
+    "--offset",
+    type=Whole(0),
+    help="Measure from this token on. Under torchrun, write --offset.",
+)
+@click.option("--tokens", type=Whole(1), help="Measure this many tokens.")
+@click.option("--like", metavar="RUN", type=FOLDER, help="Use this run's test slice and context.")
+@click.option("--tasks", metavar="A,B", help="lm-evaluation-harness's, by name or by YAML file.")
+@click.option("--shots", type=Whole(0), help="Examples before each item. Default: the task's.")
+@click.option("--limit", type=Whole(1), help="Score only this many items of each task.")
+@device_option
+@click.option(
+    "--precision",
+    type=click.Choice(["auto", "bf16", "fp16", "fp32"]),
+    help="Of a loss. Default: the run's own, and fp32 for other models.",
+)
+@json_option
+@trust_option
+@read_options
+def evaluate(
+    model: str,
+    sources: tuple[str, ...],
+    reading: ReadOptions,
+    start: int | None,
+    tokens: int | None,
+    like: Path | None,
+    tasks: str | None,
+    shots: int | None,
+    limit: int | None,
+    device: str,
+    precision: str | None,
+    as_json: bool,
+    trust_code: bool,
+) -> None:
+    """Measure a model's loss, or its scores on benchmarks.
+
+    Of a dataset's folder it takes the test slice, and of any SOURCE that `gptlab prepare` reads all
+    the text. A loss can also be measured under torchrun.
+    """
+    names = list(dict.fromkeys(filter(None, map(str.strip, (tasks or "").split(",")))))
+    if not sources and not names:
+        raise UserError("There is nothing to measure. Name a dataset or a text, or add --tasks.")
+    if not names and (limit or shots is not None):
+        raise UserError("--limit and --shots are for --tasks. For part of a dataset, use --tokens.")
+    if not sources and (start is not None or tokens or like or precision):
+        raise UserError("--start, --tokens, --like and --precision are for a loss. Name a dataset.")
+    if names and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("--tasks runs in one process. Start it without torchrun.")
+
+    from gpt.inference.loading import load_model
+    from gpt.inference.measurements import remember_scores
+    from gpt.records.scores import score_rows
+    from gpt.training.evaluate import evaluate_model
+
+    loaded, found = load_model(model, trust_code=trust_code), dict[str, Any]()
+    if sources:
+        how: Any = {"start": start, "tokens": tokens, "device": device, "precision": precision}
+        result = evaluate_model(loaded, sources, reading, like=like, **how)
+        if os.environ.get("RANK", "0") != "0":
+            return
+        found |= json.loads(result.model_dump_json())
+        if not as_json:
+            _print_loss(result)
+    if names:
+        from gpt.hub.harness import score
+
+        loaded.model.cpu()
+        scores = score(loaded, names, shots=shots, limit=limit, device=device)
+        remember_scores(loaded, scores)
+        found["benchmarks"] = [json.loads(one.model_dump_json()) for one in scores]
+        if not as_json:
+            echo_table(score_rows(scores))
+    if as_json:
+        echo(json.dumps(found, indent=2))
+
+
+def _print_loss(result: "Evaluation") -> None:
+    error = f" ± {result.standard_error:.6f} (standard error)" if result.standard_error else ""
+    echo_fields(
+        {
+            "Loss": f"{result.test_loss:.6f}{error}",
+            "Perplexity": f"{result.perplexity:,.3f}",
+            "Bits per byte": f"{result.bits_per_byte:.4f}" if result.bits_per_byte else "unknown",
+            "Tokens": f"{result.test_tokens:,} from {result.start:,} on, in windows of "
+            f"{result.context_length:,}",
+        }
+    )

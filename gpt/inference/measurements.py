@@ -1,0 +1,84 @@
+"""What has been measured of a model since it was trained, kept for reports and cards.
+
+A finished run's scores are in its report. This machine's cache has those of any model, by what the
+model computes.
+"""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gpt import files
+from gpt.console import say
+from gpt.errors import UserError
+from gpt.inference.loading import LoadedModel
+from gpt.model.weights import checksum
+from gpt.records import markdown
+from gpt.records.report import FORMAT_VERSION, LAST_LINE, Experiment
+from gpt.records.run_folder import RunFolder
+from gpt.records.scores import Score, merged
+
+
+class Measurements(BaseModel):
+    scores: list[Score] = []
+    losses: dict[str, float] = {}
+    """By `test_key`."""
+
+
+def test_key(run: Experiment, start: int, tokens: int) -> str:
+    """For a slice of the run's validation file, at its context length."""
+    file = run.checksums.get("validation") or run.fingerprints["validation"]
+    return f"{file} {start} {tokens} {run.config.model.context_length}"
+
+
+def cached(loaded: LoadedModel) -> Measurements:
+    if (files.cache_folder() / "measurements").exists():  # else, spare the checksum
+        with suppress(ValueError):
+            return Measurements.model_validate(files.peek_json(_entry(loaded)))
+    return Measurements()
+
+
+def known_scores(loaded: LoadedModel) -> list[Score]:
+    report = loaded.report()
+    return merged(report.benchmarks if report else [], cached(loaded).scores)
+
+
+def remember_loss(loaded: LoadedModel, test: str, loss: float) -> None:
+    _remember(loaded, Measurements(losses={test: loss}))
+
+
+def remember_scores(loaded: LoadedModel, scores: list[Score]) -> None:
+    _remember(loaded, Measurements(scores=scores))
+    if (report := loaded.report()) and report.status == "completed":
+        try:
+            _add_to_report(RunFolder(loaded.folder.resolve().parents[1]), scores)
+        except UserError as error:
+            say(f"The run's report lacks these scores. {error}")
+
+
+def _add_to_report(run: RunFolder, scores: list[Score]) -> None:
+    with files.lock(run.lock_file, if_taken="It is training. Score it again once it has ended."):
+        if not (report := run.report()):
+            return
+        report.benchmarks, report.format = merged(report.benchmarks, scores), FORMAT_VERSION
+        files.write_whole(run.report_file, report.model_dump_json(indent=2) + "\n")
+        if not (page := markdown.read_if_ours(run.page_file, LAST_LINE)):
+            raise UserError(f"{run.page_file} is edited or gone, so only report.json has them.")
+        run.write_page(report, markdown.pictures(page))
+
+
+def _remember(loaded: LoadedModel, new: Measurements) -> None:
+    old, entry = cached(loaded), _entry(loaded)
+    both = Measurements(scores=merged(old.scores, new.scores), losses=old.losses | new.losses)
+    with suppress(UserError, OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        files.write_whole(entry, both.model_dump_json())
+
+
+def _entry(loaded: LoadedModel) -> Path:
+    model = loaded.model
+    parts = checksum(model.state_dict()), model.config.model_dump_json(), loaded.code.checksums
+    key = hashlib.sha256(repr((*parts, loaded.added_tokens)).encode()).hexdigest()
+    return files.cache_folder() / "measurements" / key

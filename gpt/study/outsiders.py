@@ -1,0 +1,49 @@
+"""Models that are no runs, in a table beside runs: measured on those runs' test."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt.console import say
+from gpt.data.dataset_folder import VALIDATION_FILE
+from gpt.data.documents import ReadOptions
+from gpt.errors import UserError
+from gpt.hub_client import is_hub_id
+from gpt.inference.foreign import CONFIG_FILES
+from gpt.inference.loading import LoadedModel
+from gpt.inference.measurements import cached, known_scores, test_key
+from gpt.records.checkpoint import MANIFEST_FILE
+from gpt.records.report import RunReport
+from gpt.records.scores import Score
+from gpt.training.evaluate import evaluate_model
+
+
+@dataclass(frozen=True)
+class Outsider:
+    test_loss: float | None
+    scores: list[Score]
+    tokens: int | None
+
+
+def is_model(path: Path) -> bool:
+    if not path.exists():
+        return is_hub_id(str(path))
+    return any((path / name).is_file() for name in (*CONFIG_FILES, MANIFEST_FILE))
+
+
+def measure(name: str, loaded: LoadedModel, like: RunReport | None, datasets: Path) -> Outsider:
+    loss, run = None, loaded.run
+    try:
+        loss = _loss(loaded, like, datasets) if like else None
+    except UserError as error:
+        say(f"{name} gets no test loss. {error}")
+    return Outsider(loss, known_scores(loaded), run.total_tokens if run else None)
+
+
+def _loss(loaded: LoadedModel, like: RunReport, datasets: Path) -> float:
+    data = like.config.data
+    key = test_key(like, data.test.start if data.test else 0, like.test_tokens or 0)
+    if (loss := cached(loaded).losses.get(key)) is not None:
+        return loss
+    if not (path := datasets / next(iter(data.weights)) / VALIDATION_FILE).exists():
+        raise UserError(f"{path} is not there. Name the folder of datasets with --datasets.")
+    return evaluate_model(loaded, [str(path)], ReadOptions(), like=like).test_loss

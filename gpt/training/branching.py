@@ -1,0 +1,74 @@
+"""A branch: its parent from a checkpoint on, with another budget, rates or schedule."""
+
+from dataclasses import replace
+
+from gpt.config import Config
+from gpt.config.loading import Setting, flatten
+from gpt.config.schema import BRANCH_KEYS, RATE_KEYS
+from gpt.errors import UserError
+from gpt.parts.code import Code
+from gpt.parts.provenance import Checkout
+from gpt.records.report import Experiment
+from gpt.training.ancestry import Checkpoint
+from gpt.training.plan import Plan
+from gpt.training.vetting import describe_code
+
+# The ranks are set up before a parent is read, and the rest is about the parent's own folder.
+NOT_INHERITED = {"device", "precision", "deterministic", "collective_timeout", "keep_steps"}
+
+
+def inherited_settings(parent: Config, name: str) -> list[Setting]:
+    """They go before the branch's own."""
+    train = NOT_INHERITED | {"warmup_steps"}
+    return flatten(
+        parent.model_dump(exclude={"wandb": True, "imports": True, "train": train}), name
+    )
+
+
+def with_parents_warmup(config: Config, parent: Config) -> Config:
+    """A share of a larger budget would start the rise again."""
+    train, plan = config.train, Plan.of(config)
+    steps = replace(plan, train=parent.train, budget=int(parent.train.tokens)).warmup_steps
+    if train.warmup_steps is not None or train.warmup_fraction != parent.train.warmup_fraction:
+        return config
+    if steps == plan.warmup_steps and parent.train.warmup_steps is None:
+        return config
+    return config.model_copy(update={"train": train.model_copy(update={"warmup_steps": steps})})
+
+
+def check_branch(branch: Experiment, code: Code, parent: Checkpoint) -> list[str]:
+    """Refuse one that differs in more than it may. Returns remarks."""
+    theirs, plan, step = parent.manifest.config, Plan.of(branch.config), parent.manifest.step
+    if plan.steps <= step:
+        raise UserError(
+            f"{parent.path} is at step {step:,}, and this run ends at step {plan.steps:,}. Raise "
+            "train.tokens, which counts the parent's too, or branch from an earlier checkpoint."
+        )
+    rates = {key: getattr(theirs.train, key) for key in RATE_KEYS}
+    record = describe_code(branch.config.updated(train=rates), code, Checkout())
+    del record.behaviour["schedule"]
+    record.options = {k: v for k, v in record.options.items() if not k.startswith("train.schedule")}
+    undone = {key: getattr(theirs.train, key) for key in (*BRANCH_KEYS, "branch_from")}
+    slices = {key: getattr(theirs.data, key) for key in ("validation", "test")}
+    config = branch.config.updated(train=undone, data=slices)
+    alike = branch.model_copy(update={"config": config, "code": record, "start": None})
+    if changes := alike.changes_from(parent.manifest):
+        raise UserError(
+            f"A branch may change the budget, the rates and the schedule, but from {parent.path}: "
+            f"{'; '.join(changes)}. Change that back, or use train.init_from, which starts a new "
+            "optimizer."
+        )
+    if not step or _factor(config, plan, step) == plan.lr_factor(step):
+        return []
+    return [
+        f"At step {step:,} the parent's rate was not this schedule's, so the branch is not the run "
+        "that this config would make from the start."
+    ]
+
+
+def _factor(parent: Config, plan: Plan, step: int) -> float | None:
+    """None for another schedule than the plan's, as its code may be gone."""
+    if parent.train.schedule != plan.train.schedule:
+        return None
+    train = parent.train.model_copy(update={"schedule": plan.train.schedule})
+    return replace(plan, train=train, budget=int(parent.train.tokens)).lr_factor(step)
