@@ -1,4 +1,4 @@
-"""Rate and memory of `gptlab prepare`, on 1 GB in each format: prepare.py TEXT [FORMAT...]"""
+"""`gptlab prepare`'s rate and memory at 1 GB: prepare.py TEXT TOKENIZER [FORMAT...]"""
 
 import io
 import json
@@ -89,31 +89,34 @@ def batches(texts: Iterator[str]) -> Iterator[list[str]]:
     return iter(lambda: list(islice(texts, 1000)), [])
 
 
-def time_convert(tokens: Path, folder: Path) -> None:
+def time_convert(tokens: Path, tokenizer: str, folder: Path) -> None:
     started = time.perf_counter()
     files.sync(Path(shutil.copyfile(tokens, folder / "copy")))
     copying = time.perf_counter() - started
-    seconds, peak = gptlab("convert", "--train", tokens, "--out", folder / "new", "--overwrite")
+    seconds, peak = gptlab(
+        "convert", f"--train={tokens}", f"--out={folder}/new", f"--tokenizer={tokenizer}"
+    )
     size = tokens.stat().st_size / 1e6
     print(f"convert, {size:,.0f} MB: {seconds:.1f} s (a copy: {copying:.1f} s), {peak:.0f} MiB")
 
 
-def main(text: str, folder: Path, kinds: list[str]) -> None:
+def main(text: str, folder: Path, tokenizer: str, kinds: list[str]) -> None:
     starts = range(0, len(text), DOCUMENT_CHARACTERS)
     documents = [text[start : start + DOCUMENT_CHARACTERS] for start in starts]
-    bare = max(bare_rate(documents) for _ in range(3))
-    print(f"bare tiktoken: {bare:,.0f} tokens/s")
+    if tokenizer == "gpt2":
+        print(f"bare tiktoken: {max(bare_rate(documents) for _ in range(3)):,.0f} tokens/s")
     for kind in kinds:
         write_corpus(path := folder / f"corpus.{kind}", islice(cycle(documents), DOCUMENTS))
         options = [f"--separator={END_OF_TEXT}"] if kind == "stories" else []
-        seconds, peak = gptlab("prepare", path, "--out", folder / "out", "--overwrite", *options)
+        options += [f"--tokenizer={tokenizer}", "--overwrite"]
+        seconds, peak = gptlab("prepare", path, "--out", folder / "out", *options)
         path.unlink()
         record = json.loads((folder / "out/gptlab-dataset.json").read_text())
         rate = (record["train_tokens"] + record["validation_tokens"]) / seconds
-        print(f"{kind}: {rate:,.0f} tokens/s ({rate / bare:.0%}), {peak:.0f} MiB", flush=True)
-    time_convert(folder / "out/train.safetensors", folder)
+        print(f"{kind}: {rate:,.0f} tokens/s, {peak:.0f} MiB", flush=True)
+    time_convert(folder / "out/train.safetensors", tokenizer, folder)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(sys.argv[1]).read_text(), Path(temporary), sys.argv[2:] or KINDS)
+        main(Path(sys.argv[1]).read_text(), Path(temporary), sys.argv[2], sys.argv[3:] or KINDS)

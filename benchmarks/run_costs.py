@@ -14,9 +14,10 @@ from measure import gptlab
 import gpt
 from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import token_writer
-from gpt.training import run
+from gpt.training import ending
 from gpt.training.loop import bursts
 from gpt.training.loop.step import Trainer
+from gpt.training.saving.tracking import LeadTracker
 
 SECONDS: Counter[str] = Counter()
 
@@ -37,11 +38,13 @@ def overhead(datasets: Path, folder: Path) -> None:
     """One checkpoint interval. Clocks inside the run keep the machine's drift out of the share."""
     clock(Trainer, "step")
     clock(bursts, "loss_sums")
-    clock(run, "run_steps")
+    clock(ending, "run_steps")
+    clock(LeadTracker, "_each")
     settings = ["train.device=cpu", "data.validation.tokens=20480"]
     report = gpt.train("cpu-small", datasets, run_dir=folder, overrides=settings, stop_after=100)
     rest = SECONDS["run_steps"] - SECONDS["step"] - SECONDS["loss_sums"]
     print(f"logging, data and checkpoints: {rest / SECONDS['step']:.1%} of the steps' time")
+    print(f"the live report and TensorBoard: {SECONDS['_each'] / SECONDS['step']:.2%} of it")
     ratio = 20_480 / SECONDS["loss_sums"] / (report.tokens / SECONDS["step"])
     print(f"evaluation: {ratio:.2f} times the training rate")
 

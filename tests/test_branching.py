@@ -116,6 +116,10 @@ def test_init_from_goes_on_to_unseen_data_and_counts_its_parents_tokens(parent, 
     gptlab("export", "parent", "--out", "export").ok()
     train("child", train__init_from=parent, **data).ok()
     assert len(seen[None] | seen[parent]) == 320
+    assert (
+        "left 0 tokens"
+        in train("third", "--stop-after=0", train__init_from="child", **data).ok().err
+    )
 
     table = gptlab("report", "parent", "child").ok().out
     gptlab("export", "child", "--out", "out").ok()

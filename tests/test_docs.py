@@ -62,6 +62,7 @@ def test_try_your_own_idea_from_an_installed_wheel(installed, monkeypatch):
         assert "my_parts.py" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_python_pages_example_runs():
     exec(blocks("python.md")[0][2], namespace := {})
     assert namespace["report"].status == "completed"

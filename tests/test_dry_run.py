@@ -61,6 +61,7 @@ def test_a_runs_dry_run_refuses_what_the_run_would():
     train("mine", "--dry-run").refused("report.md")
 
 
+@pytest.mark.slow
 def test_a_study_counts_what_is_left_and_measures_its_noise(started):
     grid = "grid_seeds: 1\ngrid: {train.learning_rate: [1e-4, 1e-2, 1]}"
     write(more=grid)

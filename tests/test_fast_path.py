@@ -24,6 +24,7 @@ from gpt.training.optim import adamw
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_compiled_step_is_one_graph_close_to_fp32_and_resumes_to_the_same_bytes(device):
     # 19 validation sequences: evaluation has a shape of its own, which must not compile anew.

@@ -47,6 +47,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_saved_step(number):
     assert saved_steps("run")[-1] == report("run")["steps"] == len(metrics("run", "step"))
 
 
+@pytest.mark.slow
 def test_torchrun_is_stopped_loses_a_rank_and_ends_in_the_same_bytes():
     run_ranks(2, *train_args("unbroken", **LONG))
     launcher = ("--standalone", "--nproc_per_node=2", "--max-restarts=1")

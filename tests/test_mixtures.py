@@ -108,6 +108,7 @@ def test_an_export_names_no_private_dataset(workspace):
     assert ("a-local-dataset-2" in card, "Wiki" in card) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_study_compares_arms_of_different_data_on_a_named_test_set(started):
     mixed = "b: {data.dataset: {Wiki.v2: 1, tiny: 1}}"
     write(f"{{a: {{}}, {mixed}}}", more="set: {data.test_sets: [tiny]}")

@@ -13,6 +13,8 @@ from support.runs import report, strict_json, train
 
 from gpt.inference.loading import load_model
 
+pytestmark = pytest.mark.slow
+
 TASK = """\
 task: words
 dataset_path: json
@@ -77,6 +79,10 @@ def test_another_model_stands_beside_our_runs_on_their_test():
     table = gptlab("report", "run", "copy").ok().out
     row = next(line for line in table.splitlines() if line.startswith("copy"))
     assert (f"{like['test_loss']:.6f}" in row, "±" in row, "words acc" in table) == (True,) * 3
+    Path("other.yaml").write_text(TASK.replace("target: 0", "target: 1"))
+    gptlab("eval", "run", "--tasks=words.yaml,other.yaml").refused("one name")
+    gptlab("eval", "run", "--tasks=other.yaml").ok()
+    assert "words acc (version 2)" in gptlab("report", "run", "copy").ok().out
 
 
 def test_bad_requests_get_one_message():

@@ -242,6 +242,7 @@ grid_seeds: 1
 """
 
 
+@pytest.mark.slow
 def test_a_ladder_repeats_the_study_and_its_report_can_be_published(started, workspace):
     data = f"set: {{data.dataset: {workspace}/datasets/tiny}}"
     write("{a: {}, '=1+1': {train.weight_decay: 30}}", more=data + LADDER)

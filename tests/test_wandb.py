@@ -75,6 +75,7 @@ def test_it_is_off_by_default_and_never_fails_a_run(env):
     assert report("run")["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_studys_runs_are_grouped_and_named_by_arm_and_seed(env):
     write("{a: {}}", "[7]", "set: {wandb.project: p}")
     Forked("study", "s", "datasets", env=env).wait().ok()

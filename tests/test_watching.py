@@ -12,6 +12,7 @@ from gpt.training.saving import live_page
 
 
 @pytest.mark.charts
+@pytest.mark.slow
 def test_a_run_in_progress_has_a_report_with_charts():
     run = Forked(*train_args("run", train__tokens=1e9, data__max_epochs=1e6))
     wait_until(Path("run/report.md").exists)

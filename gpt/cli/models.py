@@ -83,7 +83,8 @@ def export(model: str, out: Path, gguf: bool, overwrite: bool, trust_code: bool)
             path := out if out.suffix == ".gguf" else out / "model.gguf",
             overwrite=overwrite,
         )
-        echo(f"Run it with llama-completion --model {shlex.quote(str(path))} --prompt The")
+        options = f"--prompt The -n {loaded.model.config.context_length // 2}"
+        echo(f"Run it with llama-completion --model {shlex.quote(str(path))} {options}")
         return
     remote_code = export(loaded, out, out.resolve().name, overwrite=overwrite)
     arguments = repr(str(out)) + ", trust_remote_code=True" * remote_code

@@ -260,7 +260,7 @@ class TrainConfig(Section):
 
 class WandbConfig(Section):
     project: Annotated[str | None, FREE] = None
-    """Log to this [Weights & Biases](watching.md#weights--biases) project. Left out, wandb is off."""
+    """Log to this [wandb](watching.md#weights--biases) project. Left out, wandb is off."""
     entity: Annotated[str | None, FREE] = None
     """The project's team. Left out, the account's default."""
     name: Annotated[str | None, FREE] = None

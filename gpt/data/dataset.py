@@ -15,7 +15,7 @@ from gpt.data.dataset_folder import FORMAT_VERSION, RECORD_FILE, TRAIN_FILE, VAL
 from gpt.data.download import download, public_origin, remove_partials
 from gpt.data.mixture import Indices, counts
 from gpt.data.token_file import CONVERT_HINT, TokenFile
-from gpt.data.unseen import Visit
+from gpt.data.unseen import Unseen, Visit
 from gpt.errors import UserError, check_format
 from gpt.hub_client import HUB_ID
 
@@ -96,6 +96,17 @@ def _own_slices(file: TokenFile, config: Config) -> tuple[HeldOut | None, HeldOu
             f"({test.start:,} to {test.stop:,}) overlap in {file.path}. Move or shorten one."
         )
     return HeldOut(file, validation), HeldOut(file, test)
+
+
+def repeats(data: TokenData, config: Config, tokens: int) -> list[str]:
+    """A remark for each dataset of which the model's earlier runs have left too little."""
+    length = config.model.context_length
+    shares = counts(tokens // length, list(config.data.weights.values()))
+    return [
+        f"Earlier runs left {left * length:,} tokens of {name} unread. Then it is read again."
+        for name, file, visits, needed in zip(config.data.weights, data.train, data.visits, shares)
+        if visits and needed > (left := Unseen(len(file), visits).count(length))
+    ]
 
 
 def check_held_out(data: TokenData) -> None:

@@ -1,5 +1,6 @@
 """Score a model with lm-evaluation-harness, as the export that it would be."""
 
+import hashlib
 import importlib.util
 import logging
 import sys
@@ -48,7 +49,7 @@ def score(
                 batch_size=BATCH_SIZE,
             )
             try:
-                options = {"num_fewshot": shots, "limit": limit, "log_samples": False}
+                options = {"num_fewshot": shots, "limit": limit}
                 results = simple_evaluate(model, tasks=tasks, task_manager=manager, **options)
             except AssertionError as error:
                 raise UserError(
@@ -60,6 +61,8 @@ def score(
                     f"The harness failed ({first_line(error)}). Check the task's file and, for one "
                     "whose data is on the Hub, the network and `hf auth login`."
                 ) from error
+    if len(results["results"]) < len(tasks):
+        raise UserError("Two of the tasks have one name. Give each file a `task` of its own.")
     return list(_scores(results, is_limited=bool(limit)))
 
 
@@ -78,6 +81,8 @@ def _manager(tasks: list[str]) -> Any:
 def _scores(results: dict[str, Any], *, is_limited: bool) -> Iterator[Score]:
     for task, figures in results["results"].items():
         counts = results["n-samples"].get(task, {})
+        samples = results["samples"].get(task, [])
+        asked = sorted((s["doc_hash"], s["prompt_hash"], s["target_hash"]) for s in samples)
         for key, value in figures.items():
             metric, comma, variant = key.partition(",")
             if not comma or metric.endswith("_stderr") or not isinstance(value, int | float):
@@ -85,6 +90,7 @@ def _scores(results: dict[str, Any], *, is_limited: bool) -> Iterator[Score]:
             error = figures.get(f"{metric}_stderr,{variant}")
             yield Score(
                 task=task,
+                questions=hashlib.sha256(repr(asked).encode()).hexdigest()[:16],
                 metric=metric if variant == "none" else f"{metric} ({variant})",
                 value=value,
                 standard_error=error if isinstance(error, float) else None,

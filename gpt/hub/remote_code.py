@@ -107,6 +107,7 @@ class GptlabForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             resized = super().resize_token_embeddings(*sizes, **options)
         finally:
             self.ends = outer
+        self.generation_config.suppress_tokens = None  # the spare ids may be the new tokens'
         vars(self.model.config)["vocab_size"] = self.config.vocab_size
         return resized
 
@@ -119,7 +120,13 @@ class GptlabForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             if isinstance(layer, nn.Embedding | nn.Linear)
             and len(layer.weight) == self.config.vocab_size
         ]
-        if len(layers) != 1 or layers[0][1] not in (nn.Embedding.forward, nn.Linear.forward):
+        rows = [t for t in part.parameters() if self.config.vocab_size in t.shape]
+        own = {id(t) for place, _ in layers for t in self.model.get_submodule(place).parameters()}
+        if (
+            len(layers) != 1
+            or {*map(id, rows)} - own
+            or layers[0][1] not in (nn.Embedding.forward, nn.Linear.forward)
+        ):
             raise NotImplementedError(f"This model's {name} has no one plain layer to resize.")
         return layers[0][0]
 

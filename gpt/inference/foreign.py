@@ -41,7 +41,7 @@ def read_foreign(folder: Path, name: object) -> tuple[Header, Weights, bool]:
     if (path := path or book.config_of_checkpoint(folder)) is None:
         raise UserError(
             f"{name} has no checkpoints, config.json or model.json. Name a run folder, a "
-            "checkpoint folder or a model's folder."
+            "checkpoint folder or a model's folder. Merge an adapter into its model first."
         )
     settings, weights = _read_json(path), _read_weights(folder, name)
     if EXPORT_KEY not in settings:

@@ -30,7 +30,7 @@ from gpt.parts.provenance import CHECKSUMS
 from gpt.parts.trust import check_trusted
 from gpt.records.checkpoint import MANIFEST_FILE, WEIGHTS_FILE, Manifest, damage, read_manifest
 from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.report import RunReport
+from gpt.records.report import LOCAL_MODEL, RunReport
 from gpt.records.run_folder import RunFolder
 
 
@@ -141,6 +141,11 @@ def locate(name: str) -> Path:
         raise UserError(
             f"{name} is missing. The run has checkpoints of these steps: {run.listed_steps()}. "
             f"Name one, as in {example}. train.keep_steps keeps others from being pruned."
+        )
+    if name == LOCAL_MODEL:
+        raise UserError(
+            "This config was published without the name of its parent. Name that model with --set "
+            "train.init_from=MODEL, or for a branch train.branch_from."
         )
     if not is_hub_id(name):
         raise UserError(f"{name} is neither a folder nor a Hub id such as openai-community/gpt2.")

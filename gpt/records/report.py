@@ -93,7 +93,7 @@ class Experiment(BaseModel):
         if self.start and earlier.start and self.start.sha256 != earlier.start.sha256:
             changes.append(
                 f"{self.config.train.parent} has other weights than the run "
-                "began from, which were then in "
+                "began from, so name those in its place: they were in "
                 + earlier.start.checkpoint_in(earlier.config.train.parent or "")
             )
         if _shares(self.config) != _shares(earlier.config):

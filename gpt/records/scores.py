@@ -16,10 +16,12 @@ class Score(BaseModel):
     shots: int
     is_limited: bool
     """Whether only the first items were scored."""
+    questions: str = ""
+    """A digest of them, since two task files can have one name."""
 
     @property
     def label(self) -> str:
-        """Equal for scores that can be compared."""
+        """A later score replaces an earlier one of the same label."""
         shots = f", {self.shots}-shot" if self.shots else ""
         first = f", first {self.items or 'items'}" if self.is_limited else ""
         return f"{self.task} {self.metric}{shots}{first}"
@@ -31,7 +33,6 @@ class Score(BaseModel):
 
 
 def merged(*lists: list[Score]) -> list[Score]:
-    """Later ones replace earlier ones of the same label."""
     return list({score.label: score for scores in lists for score in scores}.values())
 
 

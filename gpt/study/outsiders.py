@@ -33,13 +33,15 @@ def is_model(path: Path) -> bool:
 def measure(name: str, loaded: LoadedModel, like: RunReport | None, datasets: Path) -> Outsider:
     loss, run = None, loaded.run
     try:
-        loss = _loss(loaded, like, datasets) if like else None
+        loss = _loss(loaded, like, datasets)
     except UserError as error:
         say(f"{name} gets no test loss. {error}")
     return Outsider(loss, known_scores(loaded), run.total_tokens if run else None)
 
 
-def _loss(loaded: LoadedModel, like: RunReport, datasets: Path) -> float:
+def _loss(loaded: LoadedModel, like: RunReport | None, datasets: Path) -> float:
+    if not like:
+        raise UserError("Name a finished run too, whose test it can take.")
     data = like.config.data
     key = test_key(like, data.test.start if data.test else 0, like.test_tokens or 0)
     if (loss := cached(loaded).losses.get(key)) is not None:

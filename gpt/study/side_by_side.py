@@ -2,6 +2,7 @@
 
 import os
 import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from gpt.inference.loading import load_model
 from gpt.records import markdown
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
+from gpt.records.scores import Score
 from gpt.study import outsiders
 from gpt.study.curves import CURVE_TITLES, counted_history, draw_curves
 from gpt.study.results import read_result
@@ -27,6 +29,7 @@ class Row(NamedTuple):
     loss: float | None
     test: RunReport | None
     """A run that had the same test."""
+    scores: list[Score]
 
 
 def compare(paths: list[Path], out: Path, datasets: Path, trust_code: bool) -> list[Section]:
@@ -43,9 +46,7 @@ def compare(paths: list[Path], out: Path, datasets: Path, trust_code: bool) -> l
         name = path.name if path.is_absolute() else str(path)
         found = outsiders.measure(name, load_model(path, trust_code=trust_code), like, datasets)
         cells = {"Status": "model", "Tokens": f"{found.tokens:,}" if found.tokens else ""}
-        rows.append(
-            Row(name, cells | {s.label: s.figure for s in found.scores}, found.test_loss, like)
-        )
+        rows.append(Row(name, cells, found.test_loss, like, found.scores))
 
     sections = [_table(rows), *verdicts]
     out.mkdir(parents=True, exist_ok=True)
@@ -112,12 +113,10 @@ def _run_row(name: str, reports: list[RunReport]) -> Row:
         "Tokens/s": f"{tokens / seconds:,.0f}" if seconds else "",
         "Hardware": facts["Hardware"],
         "Parent": (shown.origin or "") if is_one or shown.tokens_before else "",
-        **{score.label: score.figure for score in shown.benchmarks if is_one},
     }
     losses = [report.test_loss for report in reports if report.test_loss is not None]
-    return Row(
-        name, cells, statistics.fmean(losses) if len(losses) == len(reports) else None, shown
-    )
+    loss = statistics.fmean(losses) if len(losses) == len(reports) else None
+    return Row(name, cells, loss, shown, shown.benchmarks if is_one else [])
 
 
 def _table(rows: list[Row]) -> Section:
@@ -130,8 +129,13 @@ def _table(rows: list[Row]) -> Section:
     else:
         rows = sorted(rows, key=lambda row: (row.loss is None, row.loss))
         remark = "Lowest test loss first. Only a study's verdict tells an effect from seed noise."
-    table = []
-    for name, cells, loss, test in rows:
+    table, versions = [], defaultdict[str, list[str]](list)
+    for name, cells, loss, test, scores in rows:
+        for score in scores:  # other questions under one name get a column of their own
+            if score.questions not in (known := versions[score.label]):
+                known.append(score.questions)
+            number = known.index(score.questions)
+            cells[f"{score.label} (version {number + 1})" if number else score.label] = score.figure
         shown = "" if loss is None else f"{loss:.6f}"
         if test and shown and len(tests) > 1:
             shown += f" (test {[*map(test.has_test_of, tests)].index(True) + 1})"

@@ -58,7 +58,7 @@ class Trunks:
         if begun := newest_manifest(trial.folder):
             return begun.config.train.branch_from
         found = [
-            (manifest.step, path.absolute())
+            (manifest.step, path)
             for twin in self.twins(trial)
             if outcomes.of(twin).status == "completed"
             for path, manifest in manifests(twin.folder)

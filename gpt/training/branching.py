@@ -8,6 +8,8 @@ from gpt.config.schema import BRANCH_KEYS, RATE_KEYS
 from gpt.errors import UserError
 from gpt.parts.code import Code
 from gpt.parts.provenance import Checkout
+from gpt.records.checkpoint import METRICS_FILE
+from gpt.records.metrics import read_metrics
 from gpt.records.report import Experiment
 from gpt.training.ancestry import Checkpoint
 from gpt.training.plan import Plan
@@ -58,17 +60,12 @@ def check_branch(branch: Experiment, code: Code, parent: Checkpoint) -> list[str
             f"{'; '.join(changes)}. Change that back, or use train.init_from, which starts a new "
             "optimizer."
         )
-    if not step or _factor(config, plan, step) == plan.lr_factor(step):
+    past = read_metrics(parent.path / METRICS_FILE)
+    peak = branch.config.train.learning_rate
+    has_same_rates = all(getattr(branch.config.train, key) == rate for key, rate in rates.items())
+    if all(has_same_rates and m.learning_rate == peak * plan.lr_factor(m.step) for m in past):
         return []
     return [
-        f"At step {step:,} the parent's rate was not this schedule's, so the branch is not the run "
-        "that this config would make from the start."
+        f"Up to step {step:,} the parent's rates were not this schedule's, so the branch is not "
+        "the run that this config would make from the start."
     ]
-
-
-def _factor(parent: Config, plan: Plan, step: int) -> float | None:
-    """None for another schedule than the plan's, as its code may be gone."""
-    if parent.train.schedule != plan.train.schedule:
-        return None
-    train = parent.train.model_copy(update={"schedule": plan.train.schedule})
-    return replace(plan, train=train, budget=int(parent.train.tokens)).lr_factor(step)

@@ -64,7 +64,7 @@ def evaluate_model(
         raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
     length = (run.config.model if run else loaded.model.config).context_length
     if length > loaded.model.config.context_length:
-        raise UserError(f"--like names a run with a context of {length:,}, above this model's.")
+        raise UserError(f"The run to compare with has a context of {length:,}, above this model's.")
     how = {"device": device, "precision": precision or _own_precision(loaded), "compile": False}
     with ExitStack() as stack:
         if path := _token_file(sources):

@@ -8,7 +8,7 @@ import torch
 
 from gpt.config import Config
 from gpt.config.loading import MIXTURE_KEY, Setting, build_config
-from gpt.data.dataset import TokenData, check_held_out, find_dataset
+from gpt.data.dataset import TokenData, check_held_out, find_dataset, repeats
 from gpt.errors import UserError
 from gpt.model.build import construct
 from gpt.parts.provenance import checkout
@@ -133,7 +133,7 @@ def _attempt(
             f"{folder.path} has no whole checkpoint. Run the same command to branch anew."
         )
     world.agree(lambda: writer.check_room(plan, point.manifest.step if point else 0, last_step))
-    world.say(_introduction(config, plan, world))
+    world.say("\n".join([*repeats(data, config, plan.tokens), _introduction(config, plan, world)]))
 
     if point:
         model = construct(config.model, saved_seed(point, world))
