@@ -17,8 +17,9 @@ from gpt.parts.extract import PARTS_FILE
 from gpt.records import markdown
 from gpt.records.charts import draw_metric
 from gpt.records.checkpoint import METRICS_FILE
+from gpt.records.experiment import Experiment
 from gpt.records.metrics import read_metrics
-from gpt.records.report import Experiment, RunReport
+from gpt.records.report import RunReport
 from gpt.records.scores import score_table
 
 CARD_FILES = README, RECIPE, CHART = "README.md", "recipe.yaml", "loss.png"

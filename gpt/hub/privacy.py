@@ -7,7 +7,8 @@ from gpt.config import DataConfig
 from gpt.config.schema import WandbConfig
 from gpt.hub_client import HUB_ID
 from gpt.inference.foreign import CONFIG_FILES
-from gpt.records.report import LOCAL_DATASET, LOCAL_MODEL, Experiment, RunReport
+from gpt.records.experiment import LOCAL_DATASET, LOCAL_MODEL, Experiment
+from gpt.records.report import RunReport
 
 Record = TypeVar("Record", bound=Experiment)
 

@@ -30,7 +30,8 @@ from gpt.parts.provenance import CHECKSUMS
 from gpt.parts.trust import check_trusted
 from gpt.records.checkpoint import MANIFEST_FILE, WEIGHTS_FILE, Manifest, damage, read_manifest
 from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.report import LOCAL_MODEL, RunReport
+from gpt.records.experiment import LOCAL_MODEL
+from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 
 

@@ -16,7 +16,8 @@ from gpt.errors import UserError
 from gpt.inference.loading import LoadedModel
 from gpt.model.weights import checksum
 from gpt.records import markdown
-from gpt.records.report import FORMAT_VERSION, LAST_LINE, Experiment
+from gpt.records.experiment import Experiment
+from gpt.records.report import FORMAT_VERSION, LAST_LINE
 from gpt.records.run_folder import RunFolder
 from gpt.records.scores import Score, merged
 

@@ -20,10 +20,11 @@ from numpy.typing import NDArray
 
 from gpt import files
 from gpt.console import printable
+from gpt.records.experiment import Experiment
 from gpt.records.markdown import sealed
 from gpt.records.metrics import LayerProbe, StepMetrics
 from gpt.records.pictures import METADATA
-from gpt.records.report import Experiment, RunReport
+from gpt.records.report import RunReport
 
 STYLE: Any = {
     "axes.spines.top": False,

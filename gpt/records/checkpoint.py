@@ -11,7 +11,7 @@ from gpt.config import TrainConfig
 from gpt.console import say
 from gpt.errors import first_line
 from gpt.records.code_folder import CODE_FOLDER, holds_only_ours
-from gpt.records.report import Experiment
+from gpt.records.experiment import Experiment
 from gpt.records.run_folder import LINKS, MANIFEST_FILE, WEIGHTS_FILE, RunFolder, read_record
 
 FORMAT_VERSION = 2

@@ -61,10 +61,8 @@ class Work:
 
     def _add_arm(self, standing: Standing) -> None:
         study, tuning = self.ledger.study, standing.tuning
-        steps, shared = (
-            Plan.of(tuning.best.config).steps,
-            self.ledger.trunks.shared_steps(tuning.best),
-        )
+        steps = Plan.of(tuning.best.config).steps
+        shared = self.ledger.trunks.shared_steps(tuning.best)
         for trial in tuning.trials:
             self._add(trial, ("grid", 0), is_sure=True)
         for number, points in enumerate(most_new_points(tuning.cells, tuning.extensions_left), 1):
@@ -104,22 +102,23 @@ def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[s
     if extra := sum(not task.is_sure for task in work.tasks if task.stage[0] == "grid"):
         limit = study.file.grid_extensions
         fields["Grids"] = f"each may be extended {limit} × at its edges: {extra:,} of those runs"
-    baselines = [rung[study.file.baseline][0] for rung in study.rungs.values()]
-    if any(task.shared for task in work.tasks):
-        fields["Trunks"] = "each rung branches from the one below, where their schedules part"
-    elif (
-        work.tasks
-        and any(starmap(differ_in_budget, pairwise(baselines)))
-        and not any(map(ledger.trunks.shared_steps, baselines))
-    ):
-        fields["Trunks"] = "rungs could share steps, with warmup_hold_decay and train.warmup_steps"
     if work.tasks:
-        fields |= _time(work, parallel, price)
+        fields |= _trunks(work) | _time(work, parallel, price)
     for rung, arms in work.rungs.items():
         fields[f"Detects at {rung}" if rung else "Detects"] = _detects(ledger, arms)
     if unchecked := dict.fromkeys(u for p in ledger.preflights.values() for u in p.unchecked):
         fields["Not checked"] = "; ".join(unchecked)
     return fields
+
+
+def _trunks(work: Work) -> dict[str, str]:
+    study = work.ledger.study
+    baselines = [rung[study.file.baseline][0] for rung in study.rungs.values()]
+    if any(map(work.ledger.trunks.shared_steps, baselines)):
+        return {"Trunks": "each rung branches from the one below, where their schedules part"}
+    if any(starmap(differ_in_budget, pairwise(baselines))):
+        return {"Trunks": "rungs could share steps, with warmup_hold_decay and train.warmup_steps"}
+    return {}
 
 
 def _time(work: Work, parallel: int, price: float | None) -> dict[str, str]:

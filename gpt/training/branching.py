@@ -9,8 +9,8 @@ from gpt.errors import UserError
 from gpt.parts.code import Code
 from gpt.parts.provenance import Checkout
 from gpt.records.checkpoint import METRICS_FILE
+from gpt.records.experiment import Experiment
 from gpt.records.metrics import read_metrics
-from gpt.records.report import Experiment
 from gpt.training.ancestry import Checkpoint
 from gpt.training.plan import Plan
 from gpt.training.vetting import describe_code

@@ -23,7 +23,7 @@ from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.inference.loading import LoadedModel
 from gpt.inference.measurements import remember_loss, test_key
 from gpt.records.checkpoint import newest_manifest
-from gpt.records.report import Experiment
+from gpt.records.experiment import Experiment
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.world import World, join_world
 

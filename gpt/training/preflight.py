@@ -11,8 +11,8 @@ from gpt.data.checksums import full_checksum
 from gpt.data.dataset import TokenData, check_held_out, is_there, refuse_other_tokens
 from gpt.parts.provenance import Checkout
 from gpt.records.checkpoint import newest_manifest
+from gpt.records.experiment import Experiment
 from gpt.records.identity import CodeRecord
-from gpt.records.report import Experiment
 from gpt.records.run_folder import RunFolder
 from gpt.training.branching import check_branch
 from gpt.training.devices.device import choose_device

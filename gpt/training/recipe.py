@@ -22,8 +22,8 @@ from gpt.parts.importer import run_code
 from gpt.parts.notebook import write_down
 from gpt.parts.trust import check_trusted
 from gpt.records.code_folder import CODE_FOLDER
+from gpt.records.experiment import LOCAL_MODEL
 from gpt.records.lineage import Start
-from gpt.records.report import LOCAL_MODEL
 from gpt.training.ancestry import Ancestor, Checkpoint, checkpoint_as_ancestor, model_as_ancestor
 from gpt.training.behaviour import measure_behaviour
 from gpt.training.branching import inherited_settings, with_parents_warmup

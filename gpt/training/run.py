@@ -15,7 +15,8 @@ from gpt.parts.provenance import checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
-from gpt.records.report import LOCAL_DATASET, Experiment, RunReport
+from gpt.records.experiment import LOCAL_DATASET, Experiment
+from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.ancestry import own_ancestor
 from gpt.training.branching import check_branch
@@ -159,9 +160,8 @@ def _attempt(
         first = run.step
         if point and not is_resumed:  # so that it no longer needs its parent
             save_checkpoint(run, is_leaving=True)
-        report = finish(
-            run, last_step, Launch(folder.path.resolve().name, is_resumed and first > 0, benchmarks)
-        )
+        launch = Launch(folder.path.resolve().name, is_resumed and first > 0, benchmarks)
+        report = finish(run, last_step, launch)
     if world.local_rank == 0 and report.status != "diverged":
         rates = [metrics.tokens_per_second for metrics in run.history[first:]]
         remember_rate(config, world.device.name, world.size, rates, time.monotonic() - job.began)

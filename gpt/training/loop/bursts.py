@@ -21,8 +21,8 @@ from gpt.data.dataset import HeldOut, TokenData
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.model.scalars import ADDED_LOSSES, PART_METRICS
 from gpt.records.checkpoint import Manifest
+from gpt.records.experiment import Experiment
 from gpt.records.metrics import StepMetrics
-from gpt.records.report import Experiment
 from gpt.training.loop.compile_check import CompilerFault, check_skipped_step
 from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.probes import probe

@@ -22,8 +22,9 @@ from gpt.records.checkpoint import (
     manifests,
 )
 from gpt.records.code_folder import CODE_FOLDER
+from gpt.records.experiment import Experiment
 from gpt.records.metrics import StepMetrics, from_lines
-from gpt.records.report import Experiment, RunReport
+from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.world import World
 from gpt.training.loop.step import Trainer
