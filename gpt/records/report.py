@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from gpt.config import Config
 from gpt.console import duration
@@ -42,10 +42,10 @@ class RunReport(Experiment):
     val_loss: float | None
     test_loss: float | None
     test_tokens: int | None
-    test_losses: dict[str, Measured] = {}
+    test_losses: dict[str, Measured] = Field(default_factory=dict)
     """On each of `data.test_sets`."""
-    datasets: dict[str, Drawn] = {}
-    benchmarks: list[Score] = []
+    datasets: dict[str, Drawn] = Field(default_factory=dict)
+    benchmarks: list[Score] = Field(default_factory=list)
     """Of the final weights, by `gptlab eval --tasks`."""
     train_seconds: float
     tokens_per_second: float | None
@@ -56,7 +56,7 @@ class RunReport(Experiment):
     compiled: bool
     microbatch_size: int | None = None
     """Format 1 did not record it."""
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
     """About automatic choices, such as why the run was not compiled."""
     resumed: bool
     side_by_side: int
