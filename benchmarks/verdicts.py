@@ -6,7 +6,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.simulation import simulate
 
-STUDIES = 5000
+STUDIES = 20_000
 DESIGNS = {"16": str(list(range(1, 17))), "3 to 20": "{min: 3, max: 20}"}
 FIVE_RATES = "grid: {train.learning_rate: [1e-3, 2e-3, 4e-3, 8e-3, 16e-3]}"
 # The arms' true differences, further keys, and what a rate loses by being half the best.

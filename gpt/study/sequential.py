@@ -7,6 +7,7 @@ from a seeded simulation of t statistics.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from scipy import special
 ALPHA, POWER = 0.05, 0.8
 DELTA = 0.4  # the boundaries' shape: 0 is O'Brien and Fleming's, and 0.5 Pocock's
 NULL_PATHS, POWER_PATHS = 2**18, 2**14
+CAUTION = 1.5  # three standard errors of a count's root: the simulation errs on the safe side
 
 Floats = NDArray[np.float64]
 
@@ -42,7 +44,8 @@ class Looks:
     def critical_t(self, count: int, alpha: float = ALPHA) -> float:
         """Noise alone passes this at some look with the chance `alpha`."""
         if self.is_sequential:
-            height = _null_scores(self)[-max(1, int(alpha * NULL_PATHS))]
+            beyond = (math.sqrt(alpha * NULL_PATHS) - CAUTION) ** 2
+            height = _null_scores(self)[-max(1, int(beyond))]
             alpha = 2 * special.ndtr(-height / self.weight(count))
         return -float(special.stdtrit(count - 1, alpha / 2))
 
@@ -52,7 +55,8 @@ class Looks:
         if not self.is_sequential:
             return 2 * tail
         score, null = -special.ndtri(tail) * self.weight(count), _null_scores(self)
-        simulated = (NULL_PATHS - np.searchsorted(null, score) + 1) / (NULL_PATHS + 1)
+        beyond = NULL_PATHS - np.searchsorted(null, score)
+        simulated = min(1, (math.sqrt(beyond) + CAUTION) ** 2 / NULL_PATHS)
         # Beyond the simulation's reach, the sum over the looks is the closer bound.
         summed = 2 * special.ndtr(-score / np.array([*map(self.weight, self.counts)])).sum()
         return float(min(simulated, summed))
