@@ -20,10 +20,21 @@ if ((${#missing[@]})); then
         apt-get install -y -qq -o DPkg::Lock::Timeout=600 "${missing[@]}"
 fi
 
-if ! command -v uv >/dev/null; then
-    [[ -x $HOME/.local/bin/uv ]] || curl -LsSf https://astral.sh/uv/install.sh | sh
-    export PATH="$HOME/.local/bin:$PATH"
-    echo "uv is in ~/.local/bin. Log in again, or add that folder to PATH, to use it."
+# A script cannot change its caller's PATH, so uv is linked into a folder that is on it already.
+link_uv() {
+    local folder
+    folder=$(grep -m 1 '/local/bin/\?$' <<<"${PATH//:/$'\n'}") &&
+        as_root ln -sf "$uv_home/uv" "$folder/uv"
+}
+
+uv_home=$HOME/.local/bin
+if ! command -v uv >/dev/null && [[ ! -x $uv_home/uv ]]; then
+    curl -LsSf https://astral.sh/uv/install.sh | UV_INSTALL_DIR=$uv_home sh
+fi
+if ! command -v uv >/dev/null && ! link_uv; then
+    export PATH="$uv_home:$PATH"
+    # Last, where it will be read.
+    trap 'echo "uv is not on your PATH yet. Run: export PATH=\"$uv_home:\$PATH\"" >&2' EXIT
 fi
 
 uv sync --compile-bytecode
