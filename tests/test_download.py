@@ -1,26 +1,39 @@
 """Datasets from the Hub: killed launches, bad servers, changed revisions and full disks."""
 
+import os
 import random
 import resource
 import signal
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 from support.hub import TOKEN, Repo, serve_hub
 from support.processes import Forked, run_ranks, wait_until
 from support.runs import train, train_args
 
 from gpt import files
-from gpt.data import download
+from gpt.data import checksums, download, hub_file, partial_file, transfer
+from gpt.data.checksums import full_checksum
 from gpt.data.dataset import fetch
+from gpt.data.retries import Retries
+from gpt.data.token_file import TokenFile
 
 FOLDER = Path("datasets/me/tokens")
 TRAIN, VALIDATION, RECORD = "train.safetensors", "validation.safetensors", "gptlab-dataset.json"
 LISTING = "/api/datasets/me/tokens"
 MIB = 2**20
+PIECE = MIB // 2
+PROBE = "bytes=0-0"
+SERVE = object()  # a fault returns this to let the server answer after all
+REAL_SLEEP = Retries.sleep
 
 
 def revision(seed):
@@ -49,8 +62,39 @@ def repo(hub, monkeypatch):
 def pauses(monkeypatch):
     """The waits between attempts, which are noted and skipped."""
     noted = []
-    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=noted.append, time=time.time))
+    monkeypatch.setattr(Retries, "sleep", lambda _, seconds: noted.append(seconds))
     return noted
+
+
+def use_small_pieces():
+    partial_file.PIECE_BYTES = PIECE
+
+
+@pytest.fixture
+def pieces(monkeypatch):
+    """The training file comes in six pieces. Returns the Range of each."""
+    monkeypatch.setattr(partial_file, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(hub_file, "BLOCK_BYTES", PIECE // 3)
+    return [*(f"bytes={n * PIECE}-{(n + 1) * PIECE - 1}" for n in range(5)), f"bytes={5 * PIECE}-"]
+
+
+@pytest.fixture
+def storage(hub, repo, tmp_path):
+    """Another host with the same files, and `redirect`, an answer that sends a request there."""
+    with serve_hub(tmp_path) as server:
+        server.repos["me/tokens"] = Repo(repo.files)
+        server.redirect = lambda request: request.reply(
+            b"", 302, {"Location": server.url + request.path}
+        )
+        yield server
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The names of the files that are read whole for the checksum of their tokens alone."""
+    names, checksum = [], TokenFile.checksum
+    monkeypatch.setattr(TokenFile, "checksum", lambda f: names.append(f.path.name) or checksum(f))
+    return names
 
 
 def plant(hub, target, *faults):
@@ -61,10 +105,11 @@ def plant(hub, target, *faults):
         if request.command != "GET" or not request.path.partition("?")[0].endswith(target):
             return False
         ranges.append(request.headers.get("Range"))
-        if not left:
+        try:
+            fault = left.pop(0)
+        except IndexError:
             return False
-        left.pop(0)(request)
-        return True
+        return fault(request) is not SERVE
 
     hub.intercept = intercept
     return ranges
@@ -74,6 +119,10 @@ def status(code, headers=None):
     return lambda request: request.reply({"error": "not now"}, code, headers)
 
 
+def serve(request):
+    return SERVE
+
+
 def drop(request): ...
 
 
@@ -81,12 +130,16 @@ def silence(request):
     request.rfile.read(1)  # until the client leaves
 
 
+def first_byte(request):
+    return int(request.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+
+
 def cut(count, then=drop, *, ignore_range=False):
     """Promise the rest of the training file, and send `count` bytes of it."""
 
     def fault(request):
         data = request.server.repos["me/tokens"].files[TRAIN]
-        start = 0 if ignore_range else int(request.headers.get("Range", "bytes=0-")[6:-1])
+        start = 0 if ignore_range else first_byte(request)
         request.send_response(206 if start else 200)
         request.send_header("Content-Length", len(data) - start)
         if start:
@@ -113,7 +166,17 @@ def launch():
 
 
 def partials():
-    return list(FOLDER.glob(f".gptlab-downloading/{TRAIN}.*"))
+    return list(FOLDER.glob(f".gptlab-downloading/{TRAIN}.{16 * '?'}"))
+
+
+def journal():
+    """How far each piece of the training file has come."""
+    paths = FOLDER.glob(f".gptlab-downloading/{TRAIN}.*.journal")
+    return [int(position) for path in paths for position in np.fromfile(path, "<u8")[::2]]
+
+
+def streams():
+    return [thread for thread in threading.enumerate() if thread.name == "download"]
 
 
 def interrupt(hub):
@@ -147,7 +210,7 @@ def test_a_hub_dataset_that_is_missing_or_holds_text_is_explained(hub):
 def test_a_killed_download_carries_on_from_its_last_byte(hub, repo):
     ranges = plant(hub, TRAIN, cut(MIB + 7, silence))
     first = Forked(*train_args("run", data__dataset="me/tokens"), env=hub.env)
-    wait_until(lambda: [path.stat().st_size for path in partials()] == [MIB + 7])
+    wait_until(lambda: journal() == [MIB + 7])
     first.signal(signal.SIGKILL)
     first.wait()
     assert not list(FOLDER.glob("*.safetensors"))
@@ -245,6 +308,7 @@ def test_a_disk_that_fills_meanwhile_is_not_blamed_on_the_network(hub, repo):
 @pytest.mark.parametrize("target", [LISTING, TRAIN])
 def test_passing_faults_are_retried_with_longer_pauses(hub, repo, pauses, target, monkeypatch):
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(transfer, "TIMEOUT_SECONDS", 0.5)
     plant(hub, target, status(429), status(500), status(503), drop, silence)
     assert fetched() == repo.files
     assert pauses == [1, 2, 4, 8, 16]
@@ -270,7 +334,7 @@ def test_a_wait_of_hours_is_left_to_the_user(hub, repo, pauses):
 
 
 def test_progress_starts_the_count_again(hub, repo, pauses, monkeypatch):
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(transfer, "TIMEOUT_SECONDS", 0.5)
     ranges = plant(hub, TRAIN, *10 * [cut(1000)], cut(1000, silence))
     assert fetched() == repo.files
     assert ranges == [None, *(f"bytes={1000 * n}-" for n in range(1, 12))]
@@ -306,20 +370,253 @@ def test_a_file_too_large_for_http_is_left_to_the_client(repo, monkeypatch):
     launch().refused(TRAIN, "hf download me/tokens")
 
 
-def test_a_redirect_to_another_host_keeps_the_range_and_loses_the_token(hub, repo, tmp_path):
+def test_a_redirect_to_another_host_keeps_the_range_and_loses_the_token(hub, repo, storage):
     interrupt(hub)
     seen = []
 
     def note(request):
         seen.append((request.headers.get("Authorization"), request.headers.get("Range")))
 
-    with serve_hub(tmp_path) as storage:
-        storage.repos["me/tokens"], storage.intercept = Repo(repo.files), note
-
-        def redirect(request):
-            note(request)
-            request.reply(b"", 302, {"Location": storage.url + request.path})
-
-        plant(hub, TRAIN, redirect)
-        assert fetched() == repo.files
+    storage.intercept = note
+    plant(hub, TRAIN, lambda request: note(request) or storage.redirect(request))
+    assert fetched() == repo.files
     assert seen == [(f"Bearer {TOKEN}", f"bytes={MIB}-"), (None, f"bytes={MIB}-")]
+
+
+def test_an_expired_link_is_replaced_by_asking_the_hub_again(hub, repo, storage, pauses):
+    ranges = plant(hub, TRAIN, *3 * [storage.redirect])
+    plant(storage, TRAIN, cut(MIB), status(403))
+    assert fetched() == repo.files
+    assert ranges == [None, f"bytes={MIB}-", f"bytes={MIB}-"]
+    assert pauses == [1, 2]
+
+
+def test_a_storage_host_that_always_refuses_is_not_blamed_on_the_token(hub, storage):
+    plant(hub, TRAIN, *8 * [storage.redirect])
+    plant(storage, TRAIN, *8 * [status(403)])
+    assert "hf auth" not in launch().refused("HTTP 403", "8 times in a row").err
+
+
+def test_a_refusal_after_a_redirect_within_the_hub_is_not_retried(hub, repo, pauses):
+    plant(hub, TRAIN, status(307, {"Location": f"/datasets/me/renamed/{TRAIN}"}), status(403))
+    launch().refused("HTTP 403", "hf auth login")
+    assert pauses == []
+
+
+def together(*faults):
+    """Answers for the probe and then for the pieces, none given until all are asked for."""
+    everyone = threading.Barrier(len(faults), timeout=60)
+
+    def held(fault):
+        return lambda request: (everyone.wait(), fault(request))[1]
+
+    return [serve, *map(held, faults)]
+
+
+def test_the_pieces_come_at_once_and_each_once_also_off_the_main_thread(hub, repo, pieces):
+    ranges = plant(hub, TRAIN, *together(*6 * [serve]))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(fetched).result() == repo.files
+    assert sorted(ranges) == sorted([PROBE, *pieces])
+
+
+def test_threads_switch_sooner_during_a_download_and_only_then(hub, repo):
+    usual, seen = sys.getswitchinterval(), []
+    plant(hub, TRAIN, cut(1000), lambda _: seen.append(sys.getswitchinterval()), status(401))
+    launch().refused("HTTP 401")
+    assert seen[0] < usual == sys.getswitchinterval()
+
+
+def test_fewer_streams_than_pieces_take_them_in_order(hub, repo, pieces, monkeypatch):
+    monkeypatch.setattr(transfer, "STREAMS", 1)
+    ranges = plant(hub, TRAIN)
+    assert fetched() == repo.files
+    assert ranges == [PROBE, *pieces]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_every_piece_carries_on_from_its_last_byte(hub, repo, pieces, number, monkeypatch):
+    plant(hub, TRAIN, serve, *6 * [cut(1007, silence)])
+    args = train_args("run", data__dataset="me/tokens")
+    first = Forked(*args, env=hub.env, before=use_small_pieces)
+    reached = [n * PIECE + 1007 for n in range(6)]
+    wait_until(lambda: journal() == reached)
+    first.signal(number)
+    err = first.wait().err
+    assert "Traceback" not in err
+    assert "Retry" not in err  # it has not waited for the silent streams to time out
+
+    monkeypatch.setattr(files, "free_space", lambda _: 3 * MIB - 6 * 1007 - 1)
+    launch().refused("Make room")
+    monkeypatch.setattr(files, "free_space", lambda _: 3 * MIB - 6 * 1007)
+    ranges = plant(hub, TRAIN)
+    assert fetched() == repo.files
+    rests = [f"bytes={start}-{piece.partition('-')[2]}" for start, piece in zip(reached, pieces)]
+    assert sorted(ranges) == sorted([PROBE, *rests])
+
+
+def test_a_partial_file_without_a_journal_is_taken_for_the_files_start(hub, repo, request):
+    interrupt(hub)
+    for path in FOLDER.rglob("*.journal"):
+        path.unlink()
+    pieces = request.getfixturevalue("pieces")
+    ranges = plant(hub, TRAIN)
+    assert fetched() == repo.files
+    assert sorted(ranges) == sorted([PROBE, *pieces[2:]])
+
+
+@pytest.mark.parametrize("damage", [b"", b"short", bytes(96), 96 * b"\xff"])
+def test_a_damaged_journal_still_gives_the_right_file(hub, repo, pieces, damage):
+    plant(hub, TRAIN, serve, *6 * [cut(1000)], *6 * [status(403)])
+    launch().refused("HTTP 403")
+    wait_until(lambda: not streams())
+    plant(hub, TRAIN)
+    next(FOLDER.rglob(f"{TRAIN}.*.journal")).write_bytes(damage)
+    assert fetched() == repo.files
+
+
+def whole_file(request):
+    del request.headers["Range"]
+    return SERVE
+
+
+def test_a_server_without_ranges_sends_the_file_on_one_stream(hub, repo, pieces):
+    ranges = plant(hub, TRAIN, *9 * [whole_file])
+    assert fetched() == repo.files
+    assert ranges == [PROBE, None]
+
+
+def test_a_piece_is_cut_out_of_an_answer_that_ignores_its_range(hub, repo, pieces, pauses):
+    plant(hub, TRAIN, serve, *6 * [whole_file])
+    assert fetched() == repo.files
+    assert pauses == []
+
+
+def test_a_file_without_a_checksum_comes_on_one_stream_and_must_have_its_size(hub, repo, pieces):
+    repo.lists_only_names = True
+    ranges = plant(hub, TRAIN, lambda request: request.reply(bytes(3 * MIB + 5)))
+    assert fetched() == repo.files
+    assert ranges == [None, None]
+
+
+def test_streams_that_fail_together_share_one_pause(hub, repo, pieces, pauses):
+    plant(hub, TRAIN, *together(*6 * [status(429, {"Retry-After": "17"})]))
+    assert fetched() == repo.files
+    assert pauses == [17]
+
+
+def test_a_refusal_ends_the_streams_that_are_pausing(hub, repo, pieces, monkeypatch):
+    is_pausing = threading.Event()
+    monkeypatch.setattr(Retries, "sleep", lambda *args: is_pausing.set() or REAL_SLEEP(*args))
+
+    def refuse(request):
+        is_pausing.wait()
+        status(401)(request)
+
+    ranges = plant(hub, TRAIN, *together(refuse, *5 * [status(429, {"Retry-After": "800"})]))
+    launch().refused("HTTP 401")
+    wait_until(lambda: not streams())
+    assert len(ranges) == 7
+
+
+@pytest.fixture
+def tokens(repo, pieces):
+    """The repo holds real token files, with other tensors on both sides of the tokens."""
+    ids = np.random.default_rng(0).integers(0, 257, 3 * MIB // 2, np.uint16)
+    others = {"before": np.ones(9, np.int64), "behind": np.ones(9, np.uint8)}
+    repo.files = {
+        TRAIN: save({"tokens": ids, **others}),
+        VALIDATION: save({"tokens": ids[:9000]}),
+    }
+
+
+@pytest.mark.parametrize("state", ["new", "interrupted", "half there", "without checksums"])
+def test_the_first_start_reads_no_file_again(hub, repo, tokens, reads, state):
+    repo.lists_only_names = state == "without checksums"
+    if state == "interrupted":
+        plant(hub, TRAIN, serve, serve, serve, status(403))
+        launch().refused("HTTP 403")
+        wait_until(lambda: not streams())
+    if state == "half there":
+        FOLDER.mkdir(parents=True)
+        (FOLDER / TRAIN).write_bytes(repo.files[TRAIN])
+    launch().ok()
+    opened = [TokenFile.open(FOLDER / name, 257) for name in (TRAIN, VALIDATION)]
+    remembered = [full_checksum(file) for file in opened]
+    assert reads == []
+    assert remembered == [file.checksum() for file in opened]
+
+
+def test_hashing_keeps_up_with_the_download(hub, repo, pieces, monkeypatch):
+    has_begun, pread = threading.Event(), os.pread
+
+    def read(descriptor, count, offset):
+        if offset > 2 * MIB:
+            has_begun.set()
+        return pread(descriptor, count, offset)
+
+    def hold_the_last_piece(request):
+        if request.headers.get("Range") == pieces[-1]:
+            waits.append(has_begun.wait(60))
+
+    waits, hub.intercept = [], hold_the_last_piece
+    monkeypatch.setattr(os, "pread", read)
+    assert fetched() == repo.files
+    assert waits == [True]
+
+
+def edit(path, *, hide=False):
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(5000)
+        file.write(b"\xff\xff")
+    if hide:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("moment", ["before the rename", "at the rename", "afterwards"])
+def test_an_edit_of_a_file_that_has_just_arrived_is_noticed(hub, tokens, moment, monkeypatch):
+    path, publish = FOLDER / VALIDATION, files.publish
+
+    def edit_partial(_):
+        edit(next(FOLDER.glob(f".gptlab-downloading/{VALIDATION}.{16 * '?'}")), hide=True)
+        return SERVE
+
+    def publish_and_edit(finished, target):
+        publish(finished, target)
+        if target == path:
+            edit(path)
+
+    if moment == "before the rename":
+        plant(hub, TRAIN, edit_partial)
+    if moment == "at the rename":
+        monkeypatch.setattr(files, "publish", publish_and_edit)
+    fetched()
+    if moment == "afterwards":
+        edit(path, hide=True)
+    file = TokenFile.open(path, 257)
+    assert 0xFFFF in file.tokens
+    assert full_checksum(file) == file.checksum()
+
+
+def test_a_download_needs_no_cache(repo, tokens, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("tiny.yaml").absolute()))
+    assert fetched() == repo.files
+
+
+def test_a_file_that_was_only_just_written_is_read_by_one_rank(reads):
+    Path(TRAIN).write_bytes(save({"tokens": np.ones(9000, np.uint16)}))
+    file = TokenFile.open(Path(TRAIN), 2**16)
+    with ThreadPoolExecutor(8) as ranks:
+        (first,) = set(ranks.map(full_checksum, 8 * [file]))
+    assert reads == [TRAIN]
+    edit(file.path, hide=True)
+    assert full_checksum(file) != first
+
+
+@pytest.mark.parametrize(("ctime_ns", "wait"), [(5 * 10**9, 2), (5 * 10**9 + 1, 0.03)])
+def test_a_file_system_with_whole_seconds_gets_longer_to_settle(ctime_ns, wait, monkeypatch):
+    waits = []
+    monkeypatch.setattr(checksums, "time", SimpleNamespace(sleep=waits.append))
+    checksums.settled_stat(SimpleNamespace(stat=lambda: SimpleNamespace(st_ctime_ns=ctime_ns)))
+    assert waits == [wait]

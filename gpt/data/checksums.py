@@ -1,39 +1,79 @@
 """The checksum of every token in a file, which is read only when the file may have changed."""
 
 import hashlib
+import os
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from gpt import files
 from gpt.console import say, size
 from gpt.data.token_file import TokenFile
 from gpt.errors import UserError
 
-# A file's times are coarse, so one that has only just changed could change again unseen.
-SETTLING_SECONDS = 2
+# A file's times move in ticks, so one that has only just changed could change again unseen.
+# These outlast a tick: of the kernel's clock, and of a file system that keeps whole seconds.
+SETTLING_SECONDS, COARSE_SETTLING_SECONDS = 0.03, 2.0
 QUIET_BYTES = 2**30
 
 
 def full_checksum(file: TokenFile) -> str:
     """Of the processes on a machine, one reads the file while the rest wait for its answer."""
-    entry = (
-        files.cache_folder() / "checksums" / hashlib.sha256(bytes(file.path.resolve())).hexdigest()
-    )
     with ExitStack() as stack:
         with suppress(UserError):  # without a cache, every start reads the file
-            stack.enter_context(files.lock(entry.with_suffix(".lock")))
-        stat = file.path.stat()
-        # Unlike the time of modification, that of the last change cannot be set back.
-        state = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "
-        with suppress(OSError, ValueError):
-            if (known := entry.read_text()).startswith(state):
-                return known.removeprefix(state)
+            stack.enter_context(files.lock(_entry(file.path).with_suffix(".lock")))
+        known = _recall(file.path, file.path.stat())
+        if known:
+            return known
 
-        is_settled = time.time() - stat.st_ctime > SETTLING_SECONDS
+        stat = settled_stat(file.path)
         if stat.st_size > QUIET_BYTES:
             say(f"Reading the {size(stat.st_size)} of {file.path} once, for its checksum")
         checksum = file.checksum()
-        if is_settled:
-            with suppress(UserError):
-                files.write_whole(entry, state + checksum)
+        remember(file.path, stat, checksum)
         return checksum
+
+
+def settled_stat(path: Path) -> os.stat_result:
+    """The file's state, returned only once any further edit is sure to change it."""
+    stat = path.stat()
+    has_fractions = stat.st_ctime_ns % 10**9 != 0
+    time.sleep(SETTLING_SECONDS if has_fractions else COARSE_SETTLING_SECONDS)
+    return stat
+
+
+def remember(path: Path, stat: os.stat_result, checksum: str) -> None:
+    """`checksum` holds for as long as the file stays as `settled_stat` found it."""
+    with suppress(UserError, OSError):
+        _entry(path).parent.mkdir(parents=True, exist_ok=True)
+        files.write_whole(_entry(path), _state(stat) + checksum)
+
+
+def publish_with_checksum(finished: Path, path: Path) -> None:
+    """Rename a file into place, and keep its checksum, though that moves its time of change."""
+    files.sync(finished)  # the slow part, during which an edit must still be seen
+    before = finished.stat()
+    checksum = _recall(finished, before)
+    files.publish(finished, path)
+    after = path.stat()
+    if checksum and after.st_mtime_ns == before.st_mtime_ns:
+        remember(path, after, checksum)
+    with suppress(OSError):
+        _entry(finished).unlink()
+
+
+def _recall(path: Path, stat: os.stat_result) -> str | None:
+    with suppress(OSError, ValueError):
+        known = _entry(path).read_text()
+        if known.startswith(_state(stat)):
+            return known.removeprefix(_state(stat))
+    return None
+
+
+def _entry(path: Path) -> Path:
+    return files.cache_folder() / "checksums" / hashlib.sha256(bytes(path.resolve())).hexdigest()
+
+
+def _state(stat: os.stat_result) -> str:
+    # Unlike the time of modification, that of the last change cannot be set back.
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "

@@ -221,6 +221,9 @@ def fetch(name: str, datasets: Path) -> Path:
                 download(name, folder)
             elif not is_there(folder):
                 prepare_builtin(BUILTIN_DATASETS[name], folder)
+    elif is_hub_id and files.is_locked(files.scratch(folder, "fetching")):
+        # The files are in place a moment before their checksums are on record.
+        files.lock(files.scratch(folder, "fetching")).close()
     if is_hub_id:
         remove_partials(folder)
     return folder

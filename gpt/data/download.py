@@ -3,80 +3,40 @@
 huggingface_hub's own download starts again from zero in each process, so only its plumbing is used.
 """
 
-import hashlib
 import json
-import re
 import shutil
-import time
-from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import TypeVar
 
 from gpt import files
-from gpt.console import duration, progress, say, size
+from gpt.console import progress, say, size
+from gpt.data.checksums import publish_with_checksum, remember, settled_stat
 from gpt.data.dataset_folder import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
+from gpt.data.hub_file import HubFile, Verdict
+from gpt.data.partial_file import PartialFile
+from gpt.data.retries import Retries
 from gpt.data.token_file import CONVERT_HINT
+from gpt.data.transfer import TIMEOUT_SECONDS, Transfer
 from gpt.errors import UserError
-from gpt.hub_client import hub_reason
-
-T = TypeVar("T")
 
 PARTIAL_FOLDER = f"{files.SCRATCH}downloading"
 # Says where a folder's tokens came from, as a local folder's name can look like a Hub id.
 ORIGIN_FILE = ".gptlab-origin.json"
-TIMEOUT_SECONDS = 30.0
-# Seconds before each retry. The list starts over whenever new bytes have arrived.
-PAUSES: tuple[float, ...] = (1, 2, 4, 8, 16, 32, 60)
-LONGEST_WAIT_SECONDS = 900
-
-
-@dataclass(frozen=True)
-class HubFile:
-    name: str
-    url: str
-    size: int
-    sha256: str | None
-    git_id: str | None
-    """What the Hub has in place of a sha256, for a small file that git holds itself."""
-
-    @property
-    def checksum(self) -> str | None:
-        return self.sha256 or self.git_id
-
-    def partial(self, folder: Path) -> Path:
-        """Named after the content, or else after the revision, which the URL holds."""
-        key = hashlib.sha256((self.checksum or self.url).encode()).hexdigest()
-        return folder / PARTIAL_FOLDER / f"{self.name}.{key[:16]}"
-
-    def matches(self, path: Path) -> bool:
-        if path.stat().st_size != self.size:
-            return False
-        if not self.checksum:
-            return True
-        digest = hashlib.sha256() if self.sha256 else hashlib.sha1(b"blob %d\0" % self.size)
-        with path.open("rb") as content:
-            return hashlib.file_digest(content, lambda: digest).hexdigest() == self.checksum
+POLL_SECONDS = 0.1
 
 
 def download(repo: str, folder: Path) -> None:
     """Fill `folder` from one revision of `repo`. The caller keeps other processes out."""
-    offered, is_public = _Retries(repo).call(lambda: _list_files(repo))
+    offered, is_public = Retries(repo).call(lambda: _list_files(repo))
     wanted = [file for file in offered if not _is_in_place(file, repo, folder)]
-    partials = {file: file.partial(folder) for file in wanted}
     with files.writing(folder):
         _remove_client_partials(folder)
-        (folder / PARTIAL_FOLDER).mkdir(parents=True, exist_ok=True)
-        for stale in set((folder / PARTIAL_FOLDER).iterdir()) - set(partials.values()):
-            files.remove(stale)
-        for partial in partials.values():
-            partial.touch()
+        partials = _open_partials(wanted, folder / PARTIAL_FOLDER)
 
-    held = sum(min(partial.stat().st_size, file.size) for file, partial in partials.items())
-    missing = sum(file.size for file in wanted) - held
-    if missing > (free := files.free_space(folder)):
+    missing = sum(partial.missing for partial in partials.values())
+    held = sum(file.size for file in wanted) - missing
+    free = files.free_space(folder)
+    if missing > free:
         raise UserError(
             f"Downloading {repo} needs another {size(missing)} in {folder}, and its disk has "
             f"{size(free)} free. Make room, or give a DATASETS folder on a larger disk."
@@ -90,7 +50,7 @@ def download(repo: str, folder: Path) -> None:
     # Only now that all are whole, so that a launch which is cut off leaves no half of a pair.
     with files.writing(folder):
         for file, partial in partials.items():
-            files.publish(partial, folder / file.name)
+            publish_with_checksum(partial.path, folder / file.name)
     if is_public:
         sizes = {name: (folder / name).stat().st_size for name in (TRAIN_FILE, VALIDATION_FILE)}
         files.write_whole(folder / ORIGIN_FILE, json.dumps({"public_repo": repo, **sizes}))
@@ -150,123 +110,63 @@ def _is_in_place(file: HubFile, repo: str, folder: Path) -> bool:
     path = folder / file.name
     if file.name == RECORD_FILE or not path.exists():
         return False
-    if not file.checksum or not file.matches(path):
+    stat = settled_stat(path)
+    is_candidate = file.checksum and stat.st_size == file.size
+    verdict = file.verify(path) if is_candidate else None
+    if not verdict or not verdict.matches:
         raise UserError(
             f"{path} cannot be matched to the present revision of {repo}, from which the other "
             "token file would come. Delete it or move it away, then run the same command again."
         )
+    if verdict.token_checksum:
+        remember(path, stat, verdict.token_checksum)
     return True
 
 
-def _complete(file: HubFile, partial: Path, repo: str) -> None:
-    """Fetch the rest of a file and verify it. A damaged one gets one more try, from its start."""
+def _open_partials(wanted: list[HubFile], folder: Path) -> dict[HubFile, PartialFile]:
+    """Take up what an earlier launch has left of these files, and remove what it left of others."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # A power cut can lose bytes that a journal has counted, and only a checksum would show it.
+    partials = {
+        file: PartialFile(folder / file.partial_name, file.size, in_order=not file.checksum)
+        for file in wanted
+    }
+    current = {path for partial in partials.values() for path in (partial.path, partial.journal)}
+    for stale in set(folder.iterdir()) - current:
+        files.remove(stale)
+    return partials
+
+
+def _complete(file: HubFile, partial: PartialFile, repo: str) -> None:
+    """Fetch the rest of a file. A damaged one gets one more try, from its start."""
+    verdict = _fetch_and_verify(file, partial, repo)
+    if not verdict.matches:
+        say(f"{file.name} does not have the Hub's size and checksum. Downloading it again")
+        partial.clear()
+        verdict = _fetch_and_verify(file, partial, repo)
+    if not verdict.matches:
+        partial.clear()
+        raise UserError(
+            f"{file.name} of {repo} arrived twice without the size and checksum that the Hub "
+            "gives. Check the disk and any proxy or HF_ENDPOINT, then run the same command again."
+        )
+    if verdict.token_checksum:
+        remember(partial.path, settled_stat(partial.path), verdict.token_checksum)
+
+
+def _fetch_and_verify(file: HubFile, partial: PartialFile, repo: str) -> Verdict:
+    """This thread hashes the file close behind the streams, while its bytes are still in memory."""
     is_small = file.name == RECORD_FILE
-    for is_last_try in (False, True):
-        with partial.open("ab") as out, progress(file.size, silent=is_small) as show:
-            for chunk in _chunks(file, out.tell(), _Retries(repo)):
-                out.write(chunk)
-                out.flush()
-                show(out.tell(), f"{file.name}: {size(out.tell())} of {size(file.size)}")
-        if file.matches(partial):
-            return
-        partial.unlink()
-        if not is_last_try:
-            say(f"{file.name} does not have the Hub's size and checksum. Downloading it again")
-    raise UserError(
-        f"{file.name} of {repo} arrived twice without the size and checksum that the Hub gives. "
-        "Check the disk and any proxy or HF_ENDPOINT, then run the same command again."
-    )
+    with (
+        Transfer(file.url, partial, repo) as transfer,
+        progress(file.size, silent=is_small) as show,
+    ):
 
+        def wait_for(position: int) -> None:
+            is_there = False
+            while not is_there:
+                is_there = transfer.has_reached(position, POLL_SECONDS)
+                arrived = file.size - partial.missing
+                show(arrived, f"{file.name}: {size(arrived)} of {size(file.size)}")
 
-def _chunks(file: HubFile, position: int, retries: "_Retries") -> Iterator[bytes]:
-    """The file from `position` on, over as many requests as that takes."""
-    while position < file.size:
-        try:
-            for chunk in _request(file.url, position):
-                position += len(chunk)
-                retries.failures = 0
-                yield chunk
-                if position > file.size:
-                    return
-            if position < file.size:
-                raise EOFError("the answer ended early")
-        except Exception as error:
-            retries.wait(error)
-
-
-def _request(url: str, position: int) -> Iterator[bytes]:
-    from huggingface_hub import get_session
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
-
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-    if position:
-        headers["Range"] = f"bytes={position}-"
-    # The session follows redirects, and drops the token from one that leads to another origin.
-    with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as response:
-        hf_raise_for_status(response)
-        # A server may ignore Range, and send what we have already.
-        start = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-        surplus = position - (int(start[1]) if start else 0)
-        if surplus < 0:
-            raise EOFError("the answer was another part of the file")
-        for chunk in response.iter_bytes():
-            if len(chunk) > surplus:
-                yield chunk[surplus:]
-            surplus = max(0, surplus - len(chunk))
-
-
-@dataclass
-class _Retries:
-    repo: str
-    failures: int = 0
-
-    def call(self, request: Callable[[], T]) -> T:
-        while True:
-            try:
-                return request()
-            except UserError:
-                raise
-            except Exception as error:  # the client passes on whatever its HTTP library raises
-                self.wait(error)
-
-    def wait(self, error: Exception) -> None:
-        """Pause before the next attempt, or give up if there should be none."""
-        from huggingface_hub.errors import HfHubHTTPError, HTTPError
-
-        cause, asked = hub_reason(error), 0.0
-        may_pass = isinstance(error, HTTPError | EOFError)
-        if isinstance(error, HfHubHTTPError):
-            status = error.response.status_code
-            may_pass = status in (408, 429) or status >= 500
-            asked = _wait_asked_for(error.response.headers)
-
-        failed = f"Downloading {self.repo} from the Hub failed ({cause:.300})"
-        again = "run the same command again, which carries on from what has arrived."
-        if not may_pass:
-            raise UserError(
-                f"{failed}. Check data.dataset and, for a private or gated dataset, "
-                "`hf auth login`. Then run the same command again."
-            ) from error
-        if asked > LONGEST_WAIT_SECONDS:
-            raise UserError(f"{failed}. Wait {duration(asked)}, as it asks, and {again}") from error
-        if self.failures == len(PAUSES):
-            raise UserError(
-                f"{failed} {self.failures + 1} times in a row. Check the network, and {again}"
-            ) from error
-        pause = max(asked, PAUSES[self.failures])
-        self.failures += 1
-        say(f"{failed}. Retry {self.failures} of {len(PAUSES)} in {pause:.0f} s")
-        time.sleep(pause)
-
-
-def _wait_asked_for(headers: Mapping[str, str]) -> float:
-    """Retry-After, as seconds or as a date, or else the end of the Hub's own rate limit."""
-    from huggingface_hub.utils import parse_ratelimit_headers
-
-    after = headers.get("Retry-After", "")
-    with suppress(ValueError, OverflowError):
-        if after.isdigit():
-            return int(after)
-        return parsedate_to_datetime(after).timestamp() - time.time()
-    limit = parse_ratelimit_headers(headers)
-    return limit.reset_in_seconds if limit and not limit.remaining else 0
+        return file.verify(partial.path, wait_for)

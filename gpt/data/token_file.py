@@ -18,6 +18,7 @@ from gpt.errors import UserError
 HEADER_BYTES = 120  # of the files that we write
 MAX_HEADER_BYTES = READ_BYTES = 2**20
 CONVERT_HINT = "`gptlab convert` takes the token files of nanoGPT, llm.c and build-nanogpt."
+DAMAGE_HINT = "Download or prepare it again."
 SAMPLE_BLOCKS, SAMPLE_BLOCK_TOKENS = 512, 2**14
 
 
@@ -85,7 +86,15 @@ def locate_tokens(path: Path) -> tuple[int, int]:
     """The byte offset of the tokens, and their number."""
     if not path.is_file():
         raise UserError(f"{path} does not exist. `gptlab prepare` makes token files from text.")
-    remedy = "Download or prepare it again."
+    offset, count = read_header(path)
+    missing = offset + 2 * count - path.stat().st_size
+    if missing > 0:
+        raise UserError(f"{path} is truncated: {missing:,} bytes are missing. {DAMAGE_HINT}")
+    return offset, count
+
+
+def read_header(path: Path) -> tuple[int, int]:
+    """The offset and the number of tokens that the header promises, there yet or not."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         try:
@@ -97,14 +106,12 @@ def locate_tokens(path: Path) -> tuple[int, int]:
             offset = 8 + header_bytes + int(header["tokens"]["data_offsets"][0])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(
-                f"{path} is truncated or not a safetensors file. {remedy} {CONVERT_HINT}"
+                f"{path} is truncated or not a safetensors file. {DAMAGE_HINT} {CONVERT_HINT}"
             ) from error
     if dtype != "U16" or len(shape) != 1:
         raise UserError(
             f"{path}: tokens has dtype {dtype} and shape {shape}. Save it as 1-D uint16 (U16)."
         )
-    if (missing := offset + 2 * shape[0] - path.stat().st_size) > 0:
-        raise UserError(f"{path} is truncated: {missing:,} bytes are missing. {remedy}")
     return offset, shape[0]
 
 

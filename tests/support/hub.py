@@ -7,10 +7,16 @@ import re
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_loopback"
+
+
+@lru_cache(maxsize=16)  # a large file is asked for in many requests
+def sha256_of(data):
+    return hashlib.sha256(data).hexdigest()
 
 
 @dataclass
@@ -22,7 +28,8 @@ class Repo:
 
     @property
     def sha(self):
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        listing = sorted((file, sha256_of(data)) for file, data in self.files.items())
+        return hashlib.sha1(repr(listing).encode()).hexdigest()
 
 
 def describe(file, repo):
@@ -30,7 +37,7 @@ def describe(file, repo):
     blob = data = repo.files[file]
     facts = {"size": len(data)}
     if file.endswith(".safetensors"):
-        sha256 = hashlib.sha256(data).hexdigest()
+        sha256 = sha256_of(data)
         blob = f"oid sha256:{sha256}".encode()
         facts["lfs"] = {"size": len(data), "sha256": sha256, "pointerSize": len(blob)}
     return facts | {"blobId": hashlib.sha1(b"blob %d\0" % len(blob) + blob).hexdigest()}
@@ -105,12 +112,12 @@ class Handler(BaseHTTPRequestHandler):
         if file not in repo.files:
             return self.fail(404, "EntryNotFound")
         data = repo.files[file]
-        headers = {"X-Repo-Commit": repo.sha, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
+        headers = {"X-Repo-Commit": repo.sha, "ETag": f'"{sha256_of(data)[:40]}"'}
         if not (wanted := re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             return self.reply(data, 200, headers)
         first, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
         headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
-        return self.reply(data[first : last + 1], 206, headers)
+        return self.reply(memoryview(data)[first : last + 1], 206, headers)
 
     def on_preupload(self, *_):
         def mode(file):
@@ -144,7 +151,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"error": "refused"}, status, {"X-Error-Code": code} if code else {})
 
     def reply(self, content, status=200, headers=None):
-        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        is_raw = isinstance(content, bytes | memoryview)
+        data = content if is_raw else json.dumps(content).encode()
         self.send_response(status)
         for name, value in {"Content-Length": len(data), **(headers or {})}.items():
             self.send_header(name, value)
@@ -153,10 +161,14 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(data)
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64  # a download's streams all connect at once
+
+
 @contextmanager
 def serve_hub(home):
     """`intercept` may answer a request itself. `env` points a child process at the server."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+    with Server(("127.0.0.1", 0), Handler) as hub:
         hub.repos, hub.blobs, hub.requests, hub.intercept = {}, {}, [], lambda request: False
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         hub.env = {
