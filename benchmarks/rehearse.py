@@ -69,8 +69,6 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
     with null_gpu.requests() as start_up, explain_failures(config, world):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
         trainer = Trainer(construct(config.model, 0), config, world)
-        if isinstance(trainer.objective, torch.nn.parallel.DistributedDataParallel):
-            trainer.objective.register_comm_hook(None, sum_bucket)
         trainer.warm_up()
         batch = torch.zeros(len(trainer.rows), config.model.context_length + 1, dtype=torch.int64)
         for step in range(1, SETTLING_STEPS + 1):
@@ -101,14 +99,6 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
         "peak_gib": round(peak / 2**30, 1),
         "host_us_per_product": round(product_seconds(device.target, device.dtype) * 1e6, 1),
     }
-
-
-def sum_bucket(state: None, bucket):  # type: ignore[no-untyped-def]  # DDP checks annotations
-    """DDP moves each gradient into its bucket. A hook makes those count as copies, not launches."""
-    from torch import distributed as dist
-
-    done = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
-    return done.then(lambda future: future.value()[0])
 
 
 @contextmanager

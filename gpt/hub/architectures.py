@@ -21,6 +21,8 @@ CODE_FILE = "modeling_gptlab.py"
 # What a bundle has in place of pydantic's config, and of operators that a process may define once.
 STAND_INS = {
     "gpt.config.schema.ModelConfig": "gpt.hub.remote_code.Settings",
+    "gpt.model.cpu_attention._forward_operator": "gpt.model.cpu_attention._forward",
+    "gpt.model.cpu_attention._backward_operator": "gpt.model.cpu_attention._backward",
     "gpt.model.grouped._products_operator": "gpt.model.grouped._products",
     "gpt.model.grouped._outer_operator": "gpt.model.grouped._outer_products",
 }

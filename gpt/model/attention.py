@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
+from gpt.model.cpu_attention import scaled_dot_product_attention
+from gpt.model.precision import for_matmul
 from gpt.model.registry import current_layer, register
 
 
@@ -107,6 +108,7 @@ class Attention(nn.Module):
             self.first_share = nn.Parameter(torch.full((1,), 0.5))
 
     def forward(self, x: Tensor, context: Context = NO_CONTEXT) -> Tensor:
+        x = for_matmul(x)
         parts = (
             self.qkv(x).chunk(3, -1) if self.group == 1 else (self.q(x), *self.kv(x).chunk(2, -1))
         )
@@ -121,9 +123,7 @@ class Attention(nn.Module):
         if self.group > 1:  # a copy, since not every fused kernel takes grouped queries
             k, v = (t[:, :, None].expand(-1, -1, self.group, -1, -1).flatten(1, 2) for t in (k, v))
         mask, dropout = context.mask, self.drop_rate if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, mask is None, scale=self.scale
-        )
+        mixed = scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=self.scale)
         return self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, D)
 
     def _with_first_values(self, values: Tensor, context: Context) -> Tensor:

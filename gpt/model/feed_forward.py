@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
+from gpt.model.precision import for_matmul
 from gpt.model.registry import register
 
 
@@ -27,7 +28,7 @@ class FeedForward(nn.Module):
         return F.gelu(x, approximate="tanh")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(self.activation(self.up(x)))
+        return self.out(self.activation(self.up(for_matmul(x))))
 
 
 @register("feed_forward", "squared_relu")

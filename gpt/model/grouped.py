@@ -26,10 +26,11 @@ class GroupedLinear(nn.Linear):
 def group_ends(counts: Tensor, dtype: torch.dtype, *widths: int) -> Tensor:
     """They stay on a GPU that has a grouped kernel. Any other's host has to wait for them, once.
 
-    torch's grouped product would wait in each of a layer's six products there.
+    torch's grouped product would wait in each of a layer's six products there. A B200 has a kernel,
+    but it gives a group without rows a wrong gradient (pytorch issue 172439).
     """
     ends = counts.cumsum(0, dtype=torch.int32)
-    has_kernel = ends.is_cuda and torch.cuda.get_device_properties(ends.device).major in (9, 10)
+    has_kernel = ends.is_cuda and torch.cuda.get_device_properties(ends.device).major == 9
     suits_it = dtype == torch.bfloat16 and not any(width % 8 for width in widths)
     return ends if has_kernel and suits_it else ends.cpu()
 

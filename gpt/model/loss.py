@@ -1,12 +1,12 @@
-"""The head and the cross-entropy in one, without holding all N x V logits.
+"""The head and the cross-entropy in one, without holding all N x V logits in fp32.
 
 For one microbatch of the reference model, fp32 logits take 2.3 GiB, and autograd keeps several
-such tensors. A row's gradient is just softmax minus one-hot, though, so a chunk of rows can be
-taken from logits to gradients in one reused buffer and then forgotten.
+such tensors. A row's gradient is just softmax minus one-hot, though, so the forward pass can turn
+logits into gradients in place and then forget them.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,11 +19,15 @@ ALIGNMENT = 64
 # The most terms that a matrix product may sum, by device. On M1 and M2 Macs, longer sums are
 # reported to read past their operands (pytorch issues 177116 and 195163).
 LONGEST_SUM = {"mps": 2**15 - ALIGNMENT}
+CACHED_LOGITS = 2**20  # that a CPU's thread takes through the softmax at once
+
+LossAndGradients = tuple[Tensor, Tensor, Tensor]
+"""The loss, and its gradients for the features and for the head."""
 
 
-def usual_chunk(device: torch.device) -> int:
+def usual_chunk(device: torch.device, dtype: torch.dtype) -> int:
     """Enough rows for the matrix products to run at full speed."""
-    return 1024 if device.type == "cpu" else 2048
+    return 1024 if device.type == "cpu" and dtype == torch.float32 else 2048
 
 
 def head_loss(
@@ -40,18 +44,12 @@ def head_loss(
     The scale goes in, rather than onto the result, because the gradients are made here: fp16
     would lose the small ones before a scale applied afterwards could lift them.
     """
-    vocabulary = len(head)
-    features, head = features.to(dtype), _padded(head, dtype)
-    if longest := LONGEST_SUM.get(head.device.type):  # autograd would sum over all V at once
+    if longest := LONGEST_SUM.get(head.device.type):  # only chunks split the sum over V
         chunk = min(chunk or longest, longest)
-    if chunk:
-        return _ChunkedLoss.apply(
-            features, head, targets, scale, vocabulary, chunk, cap.bound, cap.curve
-        )
-    logits = cap((features @ head.T).float())
-    padding = torch.arange(len(head), device=head.device) >= vocabulary
-    logits = logits.masked_fill(padding, -torch.inf)
-    return scale * F.cross_entropy(logits, targets, reduction="sum")
+    padded = _padded(head, dtype)
+    return _FusedLoss.apply(
+        features.to(dtype), padded, targets, scale, len(head), chunk, cap.bound, cap.curve
+    )
 
 
 @torch.no_grad()
@@ -64,9 +62,12 @@ def token_losses(
     cap: LogitCap = NO_CAP,
 ) -> Tensor:
     """The (N,) fp32 loss of each row."""
-    padded = _padded(head, dtype)
-    chunks = _softmax_chunks(features.to(dtype), padded, targets, len(head), chunk, cap)
-    return torch.cat([softmax.losses for softmax in chunks])
+    losses = []
+    for rows, logits in _logit_chunks(features.to(dtype), _padded(head, dtype), chunk):
+        for tile, tile_targets in _tiles(logits, targets[rows]):
+            tile_losses, _, _ = _softmax(tile, tile_targets, len(head), cap)
+            losses.append(tile_losses)
+    return torch.cat(losses)
 
 
 def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
@@ -76,33 +77,55 @@ def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
     return F.pad(head.to(dtype), (0, 0, 0, -len(head) % ALIGNMENT))
 
 
-class _Softmax(NamedTuple):
-    """Of a chunk of rows."""
-
-    rows: slice
-    losses: Tensor
-    probabilities: Tensor  # (rows, V)
-    slope: Tensor | None  # of the soft cap
-
-
-def _softmax_chunks(
-    features: Tensor, head: Tensor, targets: Tensor, vocabulary: int, chunk: int, cap: LogitCap
-) -> Iterator[_Softmax]:
+def _logit_chunks(features: Tensor, head: Tensor, chunk: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's rows and their logits, all in one buffer."""
     buffer = features.new_empty(min(chunk, len(features)), len(head))
     for start in range(0, len(features), chunk):
         rows = slice(start, start + chunk)
         part = features[rows]
-        logits = torch.mm(part, head.T, out=buffer[: len(part)]).float()
-        slope = cap.apply_in_place(logits)
-        logits[:, vocabulary:].fill_(-torch.inf)
-        # The target's own probability may underflow, and the highest one cannot.
-        behind = logits.amax(1) - logits.gather(1, targets[rows, None])[:, 0]
-        in_place = logits if logits.is_cpu else None  # a GPU's kernel may not share its input
-        probabilities = torch.softmax(logits, 1, out=in_place)
-        yield _Softmax(rows, behind - probabilities.amax(1).log(), probabilities, slope)
+        yield rows, torch.mm(part, head.T, out=buffer[: len(part)])
 
 
-def _loss_and_gradients(
+def _tiles(logits: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """On a CPU, a few rows at a time, so that their fp32 copy never leaves the cache."""
+    rows = len(logits)
+    if logits.is_cpu:
+        rows = torch.get_num_threads() * max(1, CACHED_LOGITS // logits.size(1))
+    return zip(logits.split(rows), targets.split(rows))
+
+
+def _softmax(
+    logits: Tensor, targets: Tensor, vocabulary: int, cap: LogitCap
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each row's loss and probabilities, and the slope of the cap. It may overwrite `logits`."""
+    logits = logits.float()
+    slope = cap.apply_in_place(logits)
+    logits[:, vocabulary:].fill_(-torch.inf)
+    # The target's own probability may underflow, and the highest one cannot.
+    behind = logits.amax(1) - logits.gather(1, targets[:, None])[:, 0]
+    in_place = logits if logits.is_cpu else None  # a GPU's kernel may not share its input
+    probabilities = torch.softmax(logits, 1, out=in_place)
+    return behind - probabilities.amax(1).log(), probabilities, slope
+
+
+def _replace_by_gradients(
+    logits: Tensor, targets: Tensor, scale: Tensor | None, vocabulary: int, cap: LogitCap
+) -> Tensor:
+    """Overwrite `logits` with their gradients, and return each row's loss."""
+    losses = []
+    for tile, tile_targets in _tiles(logits, targets):
+        tile_losses, gradients, slope = _softmax(tile, tile_targets, vocabulary, cap)
+        gradients.scatter_add_(1, tile_targets[:, None], gradients.new_full((len(tile), 1), -1))
+        if slope is not None:
+            gradients *= slope
+        if scale is not None:
+            gradients *= scale
+        tile.copy_(gradients)
+        losses.append(tile_losses)
+    return torch.cat(losses)
+
+
+def _in_chunks(
     features: Tensor,
     head: Tensor,
     targets: Tensor,
@@ -111,32 +134,29 @@ def _loss_and_gradients(
     chunk: int,
     bound: float | None,
     curve: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> LossAndGradients:
     loss = scale.new_zeros(())
     d_features = features.new_zeros(features.shape)
-    d_head = head.new_zeros(head.shape, dtype=torch.float32)
+    sum_dtype = torch.float32 if len(features) > chunk else head.dtype
+    d_head = head.new_zeros(head.shape, dtype=sum_dtype)
     longest = LONGEST_SUM.get(head.device.type, len(head))
-    chunks = _softmax_chunks(features, head, targets, vocabulary, chunk, LogitCap(bound, curve))
-    # Only fp16 needs the scale early. Otherwise it goes onto the two far smaller results.
-    is_fp16 = head.dtype == torch.float16
-    late_scale = 1 if is_fp16 else scale
-    for rows, losses, d_logits, slope in chunks:
-        loss += losses.sum()
-        d_logits.scatter_add_(1, targets[rows, None], d_logits.new_full((len(losses), 1), -1))
-        if slope is not None:
-            d_logits *= slope
-        d_logits = (d_logits.mul_(scale) if is_fp16 else d_logits).to(head.dtype)
+    cap = LogitCap(bound, curve)
+    # Only fp16 needs the scale early. Otherwise it goes onto the far smaller features.
+    early_scale, late_scale = (scale, 1) if head.dtype == torch.float16 else (None, scale)
+    for rows, d_logits in _logit_chunks(features, head, chunk):
+        loss += _replace_by_gradients(d_logits, targets[rows], early_scale, vocabulary, cap).sum()
         for d_part, head_part in zip(d_logits.split(longest, 1), head.split(longest)):
             d_features[rows].addmm_(d_part, head_part)
+        scaled_features = features[rows] * late_scale
         if head.dtype == d_head.dtype:
-            d_head.addmm_(d_logits.T, features[rows] * late_scale)
+            d_head.addmm_(d_logits.T, scaled_features)
         else:
-            d_head += d_logits.T @ features[rows] * late_scale
+            d_head += d_logits.T @ scaled_features
     return scale * loss, d_features.mul_(late_scale), d_head.to(head.dtype)
 
 
 # An operator of our own is one opaque node to torch.compile, which would otherwise unroll the loop.
-_operator = torch.library.custom_op("gptlab::chunked_loss", _loss_and_gradients, mutates_args=())
+_operator = torch.library.custom_op("gptlab::chunked_loss", _in_chunks, mutates_args=())
 
 
 @_operator.register_fake
@@ -144,11 +164,37 @@ def _shapes(features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, *_: 
     return scale.new_empty(()), features.new_empty(features.shape), head.new_empty(head.shape)
 
 
-class _ChunkedLoss(torch.autograd.Function):
+def _at_once(
+    features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocabulary: int, cap: LogitCap
+) -> LossAndGradients:
+    """Written so that torch.compile makes one kernel of all that lies between the matmuls."""
+    logits = (features @ head.T).float()
+    slope = cap.apply_in_place(logits)
+    ids = torch.arange(len(head), device=head.device)
+    is_target = ids == targets[:, None]
+    logits = logits.masked_fill(ids >= vocabulary, -torch.inf)
+    highest = logits.amax(1, keepdim=True)
+    weights = (logits - highest).exp()
+    total = weights.sum(1, keepdim=True)
+    losses = highest - logits.where(is_target, 0).sum(1, keepdim=True) + total.log()
+
+    d_logits = (weights / total - is_target.float()) * scale
+    if slope is not None:
+        d_logits = d_logits * slope
+    d_logits = d_logits.to(head.dtype)
+    return scale * losses.sum(), d_logits @ head, d_logits.T @ features
+
+
+class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        compute = _operator if torch.compiler.is_compiling() else _loss_and_gradients
-        loss, d_features, d_head = compute(*inputs)
+        features, head, targets, scale, vocabulary, chunk, bound, curve = inputs
+        if chunk:
+            in_chunks = _operator if torch.compiler.is_compiling() else _in_chunks
+            loss, d_features, d_head = in_chunks(*inputs)
+        else:
+            cap = LogitCap(bound, curve)
+            loss, d_features, d_head = _at_once(features, head, targets, scale, vocabulary, cap)
         ctx.save_for_backward(d_features, d_head)
         return loss
 

@@ -48,7 +48,8 @@ def cross_entropies(model: GPT, batch: Tensor, dtype: torch.dtype) -> Tensor:
         if (factors := model.last_product(features)) is None:
             return _unfused_losses(model, features, targets)
     rows, head = factors[0].flatten(0, 1), factors[1]
-    return token_losses(rows, head, targets, dtype, usual_chunk(batch.device), model.cap)
+    chunk = usual_chunk(batch.device, dtype)
+    return token_losses(rows, head, targets, dtype, chunk, model.cap)
 
 
 def _unfused_losses(model: GPT, features: Tensor, targets: Tensor) -> Tensor:

@@ -67,12 +67,18 @@ def add_noise(model: nn.Module, share: float, seed: int) -> None:
 
 
 @contextmanager
-def with_noise(model: nn.Module, share: float, seed: int) -> Iterator[None]:
+def keeping_weights(model: nn.Module) -> Iterator[None]:
     weights = [parameter.detach() for parameter in model.parameters()]
     originals = [weight.to("cpu", copy=True) for weight in weights]
-    add_noise(model, share, seed)
     try:
         yield
     finally:
         for weight, original in zip(weights, originals):
             weight.copy_(original)
+
+
+@contextmanager
+def with_noise(model: nn.Module, share: float, seed: int) -> Iterator[None]:
+    with keeping_weights(model):
+        add_noise(model, share, seed)
+        yield

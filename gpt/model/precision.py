@@ -18,6 +18,14 @@ def is_mixed(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
+def for_matmul(x: Tensor) -> Tensor:
+    """The cast that autocast would make inside a linear layer.
+
+    DDP cuts a compiled graph just before such a layer, and its input would cross the cut in fp32.
+    """
+    return x.to(product_dtype(x))
+
+
 def widened(x: Tensor) -> Tensor:
     return x.float() if is_mixed(x) else x
 

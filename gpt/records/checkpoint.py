@@ -14,7 +14,7 @@ from gpt.records.code_folder import CODE_FOLDER, holds_only_ours
 from gpt.records.experiment import Experiment
 from gpt.records.run_folder import LINKS, MANIFEST_FILE, WEIGHTS_FILE, RunFolder, read_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OPTIMIZER_FILE = "optimizer.safetensors"
 METRICS_FILE = "metrics.jsonl"
 FILES = (WEIGHTS_FILE, OPTIMIZER_FILE, METRICS_FILE)
@@ -25,6 +25,8 @@ class Manifest(Experiment):
     run_id: str
     step: int
     val_loss: float | None
+    precision: str = "fp32"
+    """What its steps were computed in. Before format 3, `auto` on a CPU always meant fp32."""
     sha256: dict[str, str] = Field(default_factory=dict)
 
     @property

@@ -12,7 +12,7 @@ from gpt.records.experiment import Experiment
 from gpt.records.metrics import Measured, StepMetrics
 from gpt.records.scores import Score, score_table
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 LAST_LINE = "The settings are in [config.yaml](config.yaml)."
 
@@ -53,6 +53,8 @@ class RunReport(Experiment):
     device: str
     ranks: int
     precision: str
+    test_precision: str | None = None
+    """Of the validation and test losses. Before format 3 it was always `precision`."""
     compiled: bool
     microbatch_size: int | None = None
     """Format 1 did not record it."""

@@ -28,9 +28,13 @@ TORCHRUN = [
 WANDB_JOB_TYPE_LENGTH = 64
 
 
+def threads_per_rank(parallel: int, ranks: int) -> int:
+    return max(1, torch.get_num_threads() // (parallel * ranks))
+
+
 def share_out(parallel: int, ranks: int, on_gpus: bool) -> list[dict[str, str]]:
     """The environment of each place in which a run can go: its own GPUs, and its share of cores."""
-    cores = max(1, torch.get_num_threads() // (parallel * ranks))
+    cores = threads_per_rank(parallel, ranks)
     places = [{SIDE_BY_SIDE: str(parallel), "OMP_NUM_THREADS": str(cores)} for _ in range(parallel)]
     if on_gpus:
         count = torch.cuda.device_count()

@@ -44,6 +44,10 @@ class Ledger:
     def trunks(self) -> Trunks:
         return Trunks(self.study)
 
+    @property
+    def known_trials(self) -> list[Trial]:
+        return list(self._outcomes)
+
     def check_all(self) -> None:
         """Refuse now what any listed run would refuse later."""
         for cell in self.study.cells:

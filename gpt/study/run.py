@@ -7,8 +7,9 @@ from gpt.console import say
 from gpt.errors import UserError
 from gpt.study.analysis import analyse
 from gpt.study.cost import Work, describe_study
+from gpt.study.cpu_mode import study_mode
 from gpt.study.design import Study
-from gpt.study.launch import Launcher, share_out
+from gpt.study.launch import Launcher, share_out, threads_per_rank
 from gpt.study.ledger import Ledger
 from gpt.study.procedure import needed, replay
 from gpt.study.results import StudyResult, read_result
@@ -54,7 +55,11 @@ def _check(ledger: Ledger, parallel: int) -> list[dict[str, str]]:
     ledger.check_all()
     configs = [cell.config for cell in ledger.study.cells if not lacks_its_gpu(cell.config)]
     on_gpus = any(choose_device(config.train, ranks=ledger.ranks).is_cuda for config in configs)
-    return share_out(parallel, ledger.ranks, on_gpus)
+    places = share_out(parallel, ledger.ranks, on_gpus)
+    if on_gpus or not configs or not Work.of(ledger).tasks:
+        return places
+    mode = study_mode(ledger, cores=ledger.ranks * threads_per_rank(parallel, ledger.ranks))
+    return [place | mode.as_environment() for place in places]
 
 
 def _check_overrides(study: Study) -> None:

@@ -126,6 +126,7 @@ def _report(run: Run, launch: Launch, val_loss: float | None, tests: Tests | Non
         device=world.device.name,
         ranks=world.size,
         precision=world.device.precision,
+        test_precision=world.device.test_precision,
         compiled=world.device.compiled,
         microbatch_size=run.trainer.microbatch,
         notes=list(world.device.notes),

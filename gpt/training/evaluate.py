@@ -40,9 +40,9 @@ class Evaluation(BaseModel):
 
 
 def _own_precision(loaded: LoadedModel) -> str:
-    """What repeats a run's number. A GPU's `auto` stays `auto`: a CPU would crawl in bf16."""
+    """What repeats a run's number. A GPU's `auto` stays `auto`, which on a CPU is fp32."""
     report = loaded.report()
-    if loaded.manifest is None or (report and report.precision == "fp32"):
+    if loaded.manifest is None or (report and "fp32" in (report.precision, report.test_precision)):
         return "fp32"
     return loaded.manifest.config.train.precision.replace("tf32", "fp32")  # as it was measured
 

@@ -9,13 +9,18 @@ import torch
 from gpt import console
 from gpt.config import Config
 from gpt.model.size import count_parameters
+from gpt.training.devices.cpu import fastest_precision
 from gpt.training.devices.device import choose_device, cpu_name, peak_flops
+from gpt.training.plan import Plan
 from gpt.training.preflight import lacks_its_gpu
 from gpt.training.rates import Rate, flops_per_step, known_rates, step_key
 
 ASSUMED_GPU, ASSUMED_GPUS = "A100", 8
-ASSUMED_MFU = 0.5
-CORE_FLOPS, UNKNOWN_GPU_FLOPS = 4e10, 4e12
+# The share of the peak that modded-nanogpt's optimization track reaches on A100s, and on H100s.
+# A GPU for which nobody has published one gets the lower.
+A100_MFU, OTHER_MFU = 0.5, 0.37
+CORE_FLOPS = {"fp32": 4e10, "bf16": 1.2e11}
+UNKNOWN_GPU_FLOPS = 4e12
 # What every GPU spends on a step whatever its share: the optimizer's 36 bytes at 1.25 TB/s.
 SECONDS_PER_PARAMETER = 36 / 1.25e12
 PYTHON_SECONDS, CPU_OTHER_SECONDS, GPU_OTHER_SECONDS = 3, 5, 120
@@ -72,15 +77,18 @@ class Machine:
             is_measured = distance(near) == (False, 0)
             basis = "measured here" if is_measured else "arithmetic, from another run's rate here"
             return Forecast(PYTHON_SECONDS + (near.other_seconds or other) + steps * step, basis)
-        speed, assumption = self._assumed_speed()
+        speed, assumption = self._assumed_speed(config)
         step = flops / units / speed + fixed
         return Forecast(PYTHON_SECONDS + other + steps * step, f"arithmetic, at {assumption}")
 
-    def _assumed_speed(self) -> tuple[float, str]:
+    def _assumed_speed(self, config: Config) -> tuple[float, str]:
         if not self.gpu:
-            return CORE_FLOPS, f"an assumed {CORE_FLOPS / 1e9:.0f} GFLOP/s for each core"
+            may_use_bf16 = config.train.precision in ("auto", "bf16")
+            speed = CORE_FLOPS[fastest_precision([Plan.of(config)]) if may_use_bf16 else "fp32"]
+            return speed, f"an assumed {speed / 1e9:.0f} GFLOP/s for each core"
         if peak := peak_flops(self.gpu):
-            return ASSUMED_MFU * peak, f"an assumed {ASSUMED_MFU:.0%} of the GPU's peak"
+            mfu = A100_MFU if "A100" in self.gpu else OTHER_MFU
+            return mfu * peak, f"an assumed {mfu:.0%} of the GPU's peak"
         return UNKNOWN_GPU_FLOPS, f"an assumed {UNKNOWN_GPU_FLOPS / 1e12:.0f} TFLOP/s"
 
 

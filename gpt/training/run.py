@@ -11,7 +11,7 @@ from gpt.config.loading import MIXTURE_KEY, Setting, build_config
 from gpt.data.dataset import TokenData, check_held_out, find_dataset, repeats
 from gpt.errors import UserError
 from gpt.model.build import construct
-from gpt.parts.provenance import checkout
+from gpt.parts.provenance import Checkout, checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
@@ -23,6 +23,7 @@ from gpt.training.branching import check_branch
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
 from gpt.training.ending import Launch, earlier_scores, finish
+from gpt.training.head_start import fetch_while_compiling
 from gpt.training.loop.bursts import Run, save_checkpoint
 from gpt.training.loop.compile_check import CompilerFault, check_gradients
 from gpt.training.loop.divergence import DivergenceWatch
@@ -53,9 +54,12 @@ def train(
     stop_after: int | None = None,
     trust_code: bool = False,
 ) -> RunReport:
-    job = _resolve(settings, datasets, folder, world, trust_code)
+    began, source = time.monotonic(), checkout()
+    recipe = _resolve(settings, datasets, folder, world, trust_code)
+    world = world.for_run(Plan.of(recipe.config), _earlier_precision(folder, recipe))
+    fetch_while_compiling(recipe.config, datasets, world)
+    job = world.agree(lambda: _open_job(recipe, source, datasets, world, began))
     config = job.experiment.config
-    world = world.for_run(job.plan)
     _check_machines_agree(job.experiment, world)
     if report := finished_report(folder, job.experiment, world):
         world.say(f"{folder.path} is finished, so nothing was changed.")
@@ -97,26 +101,39 @@ class Job:
 
 def _resolve(
     settings: list[Setting], datasets: Path, folder: RunFolder, world: World, trust_code: bool
-) -> Job:
-    config, ancestor, began = build_config(settings), None, time.monotonic()
+) -> Recipe:
+    config, ancestor = build_config(settings), None
     settings = [*settings, *world.agree(lambda: _own_data(config, datasets, folder))]
     if config.train.parent:
         ancestor = next(filter(None, world.gather(world.agree(lambda: own_ancestor(folder)))), None)
 
-    def resolve() -> Job:
+    def resolve() -> Recipe:
         recipe = Resolver(trust_code).resolve(settings, ancestor)
-        plan, source = Plan.of(recipe.config), checkout()
-        microbatch = microbatch_size(recipe.config, world.size, world.device)
+        microbatch_size(
+            recipe.config, world.size, world.device
+        )  # refuses a batch that cannot be cut
         for remark in check_parts(recipe.config):
             world.say(remark)
-        record = describe_code(recipe.config, recipe.code, source)
-        data = recipe.open_data(datasets)
-        experiment = experiment_of(recipe, data, record, microbatch)
-        for remark in check_branch(experiment, recipe.code, recipe.trunk) if recipe.trunk else ():
-            world.say(remark)
-        return Job(recipe, plan, data, experiment, take_snapshot(recipe.code, source), began)
+        return recipe
 
     return world.agree(resolve)
+
+
+def _earlier_precision(folder: RunFolder, recipe: Recipe) -> str | None:
+    """That of the checkpoint from which the run resumes or branches."""
+    earlier = newest_manifest(folder) or (recipe.trunk and recipe.trunk.manifest)
+    return earlier.precision if earlier else None
+
+
+def _open_job(recipe: Recipe, source: Checkout, datasets: Path, world: World, began: float) -> Job:
+    record = describe_code(recipe.config, recipe.code, source)
+    data = recipe.open_data(datasets)
+    microbatch = microbatch_size(recipe.config, world.size, world.device)
+    experiment = experiment_of(recipe, data, record, microbatch)
+    for remark in check_branch(experiment, recipe.code, recipe.trunk) if recipe.trunk else ():
+        world.say(remark)
+    snapshot = take_snapshot(recipe.code, source)
+    return Job(recipe, Plan.of(recipe.config), data, experiment, snapshot, began)
 
 
 def _attempt(
@@ -150,7 +167,8 @@ def _attempt(
         if world.device.compiled:
             world.say("Compiling, and checking the compiled gradients. That takes a minute or two")
             batch = data.batch(1, config, trainer.rows)
-            check_gradients(trainer, torch.from_numpy(batch))
+            is_trained = bool(point or config.train.init_from)
+            check_gradients(trainer, torch.from_numpy(batch), is_trained=is_trained)
         trainer.warm_up()
 
     benchmarks = world.agree(lambda: earlier_scores(folder, len(history)))

@@ -17,7 +17,8 @@ from gpt.config import ModelConfig, TrainConfig
 from gpt.errors import UserError
 from gpt.model.loss import usual_chunk
 from gpt.model.precision import autocast
-from gpt.training.devices.global_settings import HUGE_PAGES
+from gpt.training.devices import cpu, host_memory
+from gpt.training.devices.cpu import CpuMode
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -26,10 +27,7 @@ DTYPES = {
     "fp32": torch.float32,
 }
 
-# On a CPU, compiling speeds up only the work between the matrix products, which grows with the
-# activations. From about this many for each rank, it saves more time than it takes.
-CPU_COMPILE_ACTIVATIONS = 2e9
-ONEDNN_WIDTH = 256
+PLAIN = CpuMode()
 
 # Dense half-precision TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. First match wins.
 PEAK_TFLOPS = {
@@ -48,20 +46,31 @@ class Device:
     asked_loss_chunk: int | None = None
     notes: tuple[str, ...] = ()
     """What the user should know about automatic choices."""
+    tests_in_fp32: bool = False
+    """Where the CPU's make chose the precision, it must have no say in a held-out loss."""
+
+    def with_note(self, note: str) -> "Device":
+        return replace(self, notes=(*self.notes, note))
 
     def eager(self, reason: str) -> "Device":
-        note = f"Running eagerly, which is slower: {reason}."
-        return replace(self, compiled=False, notes=(*self.notes, note))
+        noted = self.with_note(f"Running eagerly, which is slower: {reason}.")
+        return replace(noted, compiled=False)
 
     @property
     def loss_chunk(self) -> int:
         if self.asked_loss_chunk is not None:
             return self.asked_loss_chunk
-        return 0 if self.compiled and self.target.type != "cpu" else usual_chunk(self.target)
+        is_compiled_for_gpu = self.compiled and self.target.type != "cpu"
+        return 0 if is_compiled_for_gpu else usual_chunk(self.target, self.dtype)
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def test_precision(self) -> str:
+        """Of validation and test losses."""
+        return "fp32" if self.tests_in_fp32 or self.precision == "tf32" else self.precision
 
     @property
     def is_cuda(self) -> bool:
@@ -91,13 +100,13 @@ class Device:
             torch.accelerator.synchronize()
 
     def tune_for(self, model: ModelConfig) -> None:
-        """Choose this process's matrix products. oneDNN's cost per call outweighs small ones."""
         if self.target.type == "cpu":
-            _multiply_with_onednn(model.emb_dim >= ONEDNN_WIDTH)
+            cpu.choose_fp32_matmuls(model.emb_dim)
 
     def release_memory(self) -> None:
-        """Hand the memory that no tensor uses back to the GPU."""
+        """Hand the memory that no tensor uses back."""
         gc.collect()
+        host_memory.release_freed_memory()
         if self.is_cuda:
             torch.cuda.empty_cache()
         elif self.target.type == "mps":
@@ -119,19 +128,22 @@ def peak_flops(gpu: str) -> float | None:
 
 
 def choose_device(
-    config: TrainConfig, local_rank: int = 0, ranks: int = 1, activations: int = 0
+    config: TrainConfig, local_rank: int = 0, ranks: int = 1, cpu_mode: CpuMode = PLAIN
 ) -> Device:
-    """Resolve the `auto`s for a run of this size, or refuse what this machine cannot do."""
+    """Resolve the `auto`s, or refuse what this machine cannot do."""
     target = _target(config.device, local_rank, ranks)
     notes = []
     if config.device == "auto" and target.type == "cpu" and Path("/dev/nvidiactl").exists():
         notes.append(f"Using the CPU, though this machine has an NVIDIA driver: {why_no_cuda()}")
 
-    is_long = activations / ranks >= CPU_COMPILE_ACTIVATIONS
-    pays = target.type == "cuda" or (target.type == "cpu" and is_long)
+    is_cpu = target.type == "cpu"
+    pays = cpu_mode.compiled if is_cpu else target.type == "cuda"
     compiled = pays if config.compile == "auto" else config.compile
-    precision = _precision(config.precision, target)
-    device = Device(target, _name(target), precision, compiled, config.loss_chunk, tuple(notes))
+    is_auto_on_cpu = is_cpu and config.precision == "auto"
+    precision = cpu_mode.precision if is_auto_on_cpu else _precision(config.precision, target)
+    device = Device(
+        target, _name(target), precision, compiled, config.loss_chunk, tuple(notes), is_auto_on_cpu
+    )
     if compiled and (obstacle := compile_obstacle(target)):
         if config.compile is True:
             raise UserError(f"train.compile is true, but {obstacle}, or set train.compile=false.")
@@ -141,10 +153,10 @@ def choose_device(
 
 def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Device:
     """Choose the device, and set this process up for it."""
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        # Large tensors on the host then cost 512 times fewer page faults.
-        os.environ.setdefault(HUGE_PAGES, "1")
+    host_memory.use_huge_pages()
     device = choose_device(config, local_rank, ranks)
+    if device.target.type == "cpu":
+        host_memory.keep_freed_memory()
     if device.is_cuda:
         torch.cuda.set_device(device.target)
         has_tf32 = device.precision != "fp32"
@@ -154,21 +166,6 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
     torch.set_deterministic_debug_mode("error" if deterministic else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return device
-
-
-def _multiply_with_onednn(wanted: bool) -> None:
-    """On AMD's CPUs with AVX-512, oneDNN's fp32 products are twice as fast as MKL's.
-
-    torch hands them over only with leave to round to bf16. oneDNN takes that leave only where there
-    is AMX, and a product that needs all of fp32's bits confirms it.
-    """
-    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
-        return
-    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    products.fp32_precision = "bf16" if wanted else "ieee"
-    values = torch.full((128, 128), 1 + 2**-23)
-    if not torch.equal(values @ torch.eye(128), values):
-        products.fp32_precision = "ieee"
 
 
 def compile_obstacle(target: torch.device) -> str | None:

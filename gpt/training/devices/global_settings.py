@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from gpt.model.seeding import seeded
-
-HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+from gpt.training.devices.host_memory import HUGE_PAGES, stop_keeping_freed_memory
 
 
 @contextmanager
@@ -36,6 +35,7 @@ def own_settings() -> Iterator[None]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         if HUGE_PAGES not in os.environ:
             stack.callback(os.environ.pop, HUGE_PAGES, None)
+        stack.callback(stop_keeping_freed_memory)
         if torch.cuda.is_initialized():
             stack.callback(torch.cuda.set_device, torch.cuda.current_device())
             stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())

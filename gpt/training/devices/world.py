@@ -24,6 +24,8 @@ from torch import distributed as dist
 from gpt.config import TrainConfig
 from gpt.console import library_output_to_stderr, say
 from gpt.errors import RankLostError, UserError, first_line
+from gpt.training.devices import cpu
+from gpt.training.devices.cpu import CpuMode
 from gpt.training.devices.device import Device, choose_device, open_device
 from gpt.training.plan import Plan
 
@@ -42,9 +44,19 @@ class World:
     launch: str = ""
     """Names this launch, the same on every rank."""
 
-    def for_run(self, plan: Plan) -> "World":
-        """Make the choices that depend on the run's size. All ranks compile, or none."""
-        device = choose_device(plan.train, self.local_rank, self.size, plan.activations)
+    def for_run(self, plan: Plan, began_in: str | None = None) -> "World":
+        """Make the choices that depend on the run's size, alike on all ranks.
+
+        `began_in` is the precision of the checkpoint that this rank would carry on from.
+        """
+        cores = self.size * torch.get_num_threads()
+        mode = self.gather(CpuMode.from_environment() or cpu.fastest_mode(plan, cores))[0]
+        wanted = next(filter(None, self.gather(began_in)), mode.precision)
+        has_bf16 = all(self.gather(cpu.has_bf16()))
+        mode = replace(mode, precision="bf16" if wanted == "bf16" and has_bf16 else "fp32")
+        device = choose_device(plan.train, self.local_rank, self.size, mode)
+        if began_in == "bf16" and device.precision == "fp32":
+            device = device.with_note("The run began in bf16, and carries on in fp32 on this CPU.")
         device.tune_for(plan.model)
         if not all(self.gather(device.compiled)) and device.compiled:
             device = device.eager("another machine cannot compile")
@@ -90,15 +102,7 @@ class World:
         """
         if self.size == 1:
             return job()
-        outcome: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(job())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
+        outcome = in_background(job)
         pause = 0.001
         while True:
             done = outcome.done()
@@ -109,6 +113,20 @@ class World:
             if all(finished for finished, _ in states):
                 return outcome.result()
             time.sleep(pause := min(2 * pause, 0.2))
+
+
+def in_background(job: Callable[[], T]) -> Future[T]:
+    """On a daemon thread, which unlike an executor's does not hold up the exit after Ctrl-C."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return outcome
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from gpt.model.scalars import ADDED_LOSSES, PART_METRICS
 from gpt.records.checkpoint import Manifest
 from gpt.records.experiment import Experiment
 from gpt.records.metrics import StepMetrics
+from gpt.training.devices.device import DTYPES
 from gpt.training.loop.compile_check import CompilerFault, check_skipped_step
 from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.probes import probe
@@ -194,7 +195,8 @@ def held_out_loss(run: Run, tokens: HeldOut, what: str) -> HeldOutLoss | None:
     world, length = run.trainer.world, run.config.model.context_length
     file, part = tokens.file, tokens.part
     share = (world.rank, world.size)
-    sums = loss_sums(run.trainer.model, file, part, length, world.device.dtype, share, carry_on)
+    dtype = DTYPES[world.device.test_precision]
+    sums = loss_sums(run.trainer.model, file, part, length, dtype, share, carry_on)
     sums = world.sum(sums)
     is_whole = sums[0] == file.count_sequences(length, part)
     return HeldOutLoss.from_sums(sums, length) if is_whole else None
@@ -211,7 +213,11 @@ def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
     is_good = run.watch.is_healthy and not run.watch.is_hopeless(run.val_loss or 0)
     if has_finite_weights(run.trainer) if is_leaving else is_good:
         manifest = Manifest(
-            **dict(run.experiment), run_id=run.id, step=run.step, val_loss=run.val_loss
+            **dict(run.experiment),
+            run_id=run.id,
+            step=run.step,
+            val_loss=run.val_loss,
+            precision=run.trainer.device.precision,
         )
         bad_since = run.watch.bad_since or (run.step + 1 if is_good else run.step)
         run.writer.save(run.trainer, manifest, run.history, bad_since - 1)

@@ -14,8 +14,17 @@ from torch.nn.utils import get_total_norm
 from torch.utils.checkpoint import checkpoint
 
 from gpt.errors import first_line
+from gpt.model.build import build_model
 from gpt.model.objective import Objective
-from gpt.model.passes import gradients, keeping_buffers, saved_buffers, with_noise
+from gpt.model.passes import (
+    add_noise,
+    gradients,
+    keeping_buffers,
+    keeping_weights,
+    saved_buffers,
+    with_noise,
+)
+from gpt.model.transformer import GPT
 from gpt.training.loop.step import Trainer, without_all_reduce
 
 # A gradient may always be off by this share of its norm.
@@ -32,14 +41,17 @@ class CompilerFault(Exception):  # every rank raises it, with the same reason
     """The compiled step cannot be trusted here."""
 
 
-def check_gradients(trainer: Trainer, batch: Tensor) -> None:
+def check_gradients(trainer: Trainer, batch: Tensor, *, is_trained: bool = False) -> None:
     """Compare each parameter's gradient on a microbatch. It leaves the trainer as it was."""
     batch = trainer.device.upload(batch[: trainer.microbatch])
     scale = trainer.updater.scaler.current() / batch[:, 1:].numel()
     if trainer.updater.scaler.enabled:
         scale /= FP16_MARGIN
-    # Zeros would stop the gradients behind them, and a gain of one would hide a missing factor.
-    with with_noise(trainer.model, 0.1, seed=0):
+    with keeping_weights(trainer.model):
+        if is_trained:
+            _start_afresh(trainer.model)
+        # Zeros would stop the gradients behind them, and a gain of one would hide a missing factor.
+        add_noise(trainer.model, 0.1, seed=0)
         fault = _compare(trainer, batch, scale)
     trainer.device.release_memory()
     if fault := next(filter(None, trainer.world.gather(fault)), None):
@@ -61,15 +73,25 @@ def check_skipped_step(trainer: Trainer, step: int, batch: Tensor) -> None:
         )
 
 
+def _start_afresh(model: GPT) -> None:
+    """A trained model's gradients nearly cancel, so their rounding would hide a fault."""
+    fresh = build_model(model.config, model.seed)
+    for weight, initial in zip(model.parameters(), fresh.parameters(), strict=True):
+        weight.detach().copy_(initial.detach())
+
+
 def _compare(trainer: Trainer, batch: Tensor, scale: Tensor) -> str | None:
     eager = _eager_gradients(trainer, 0, batch, 0, scale)  # first: it shows a model's own errors
     try:
         with without_all_reduce(trainer.objective), keeping_buffers(trainer.model):
             loss, _ = trainer.microbatch_loss(trainer.objective, 0, batch, 0, scale)
-            errors = _distances(gradients(trainer.model, loss), eager)
+            compiled = gradients(trainer.model, loss)
     except torch._dynamo.exc.TorchDynamoException as error:
         return f"torch.compile failed ({first_line(error)})"
 
+    errors = _distances(compiled, eager)
+    zeros = {name for name, gradient in compiled.items() if not gradient.any()}
+    del compiled  # to make room for the passes below
     norms = {name: gradient.norm().item() for name, gradient in eager.items()}
     tolerance = TOLERANCE[trainer.device.precision]
     # Where the eager gradient is not finite either, there is nothing to compare with.
@@ -77,14 +99,14 @@ def _compare(trainer: Trainer, batch: Tensor, scale: Tensor) -> str | None:
     if not suspects:
         return None
 
-    # A sum that nearly cancels is mostly rounding. The fewer its values, the wider that varies.
     rounding = _rounding_errors(trainer, batch, scale, eager)
-    wrong = {
-        name: errors[name] / norms[name] if norms[name] else math.inf
-        for name in suspects
-        if errors[name] == math.inf
-        or errors[name] > (2 + 6 / math.sqrt(eager[name].numel())) * rounding[name]
-    }
+    wrong = {}
+    for name in suspects:
+        # A sum that nearly cancels is mostly rounding. The fewer its values, the wider that varies.
+        # But rounding does not explain a gradient that is nothing but zeros.
+        leeway = 1 if name in zeros else 2 + 6 / math.sqrt(eager[name].numel())
+        if errors[name] == math.inf or errors[name] > leeway * rounding[name]:
+            wrong[name] = errors[name] / norms[name] if norms[name] else math.inf
     if not wrong:
         return None
     worst = max(reversed(wrong), key=wrong.__getitem__)  # a fault spreads to the layers before it

@@ -25,6 +25,8 @@ COMPILER_OPTIONS = {
     "triton.mix_order_reduction": False,
     # Draw the same dropout masks as the eager step, so that the two can be compared.
     "fallback_random": True,
+    # Folding runs kernels, which a rehearsal cannot. Without it, that compiles the real graph.
+    "joint_graph_constant_folding": False,
 }
 
 
@@ -66,6 +68,8 @@ class Trainer:
         if self.device.compiled:
             deterministic = torch.are_deterministic_algorithms_enabled()
             options = COMPILER_OPTIONS | {"deterministic": deterministic}
+            # On a CPU, tanh is faster by way of exp, which loses bits that only fp32 has.
+            options["cpp.use_decompose_tanh"] = self.device.dtype != torch.float32
             # In a notebook, earlier runs' graphs would use up torch's limit on recompiling.
             torch._dynamo.reset_code(Objective.forward.__code__)
             # A user's part may branch on its input, which takes several graphs.

@@ -89,9 +89,7 @@ class Muon(AdamW):
         for stack in self.stacks:
             for tensor, momentum in zip(stack.parameters, stack.split(stack.momentum)):
                 self.state[tensor] = {"momentum": momentum}
-        # On a CPU, and on a GPU without bf16, fp32 is the faster.
-        is_fast = world.device.is_cuda and world.device.precision == "bf16"
-        self.dtype = torch.bfloat16 if is_fast else torch.float32
+        self.dtype = torch.bfloat16 if world.device.precision == "bf16" else torch.float32
 
     def step_group(self, group: Group) -> None:
         if self.stacks and group is self.param_groups[-1]:

@@ -1,0 +1,79 @@
+"""What `auto` means on a CPU. These are rules and never timings, so a run repeats its bytes.
+
+The constants were measured on two Zen 5 cores.
+"""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from gpt.training.plan import Plan
+
+# A study sets this for its runs, so that they all compute alike.
+STUDY_MODE = "GPTLAB_CPU_MODE"
+
+# In a smaller step, the casts to bf16 take longer than the faster matmuls save.
+BF16_FLOPS_PER_STEP = 5e8
+# Compiling speeds up the work between the matmuls, which grows with the activations.
+CORE_SECONDS_SAVED_PER_ACTIVATION = 2e-8
+# Each process traces the model and checks its gradients. The first also builds the kernels.
+TRACING_SECONDS, TRACING_SECONDS_PER_LAYER = 5, 0.5
+BUILDING_SECONDS, BUILDING_SECONDS_PER_LAYER = 8, 1.2
+ONEDNN_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class CpuMode:
+    precision: str = "fp32"
+    compiled: bool = False
+
+    def as_environment(self) -> dict[str, str]:
+        return {STUDY_MODE: f"{self.precision} {'compiled' if self.compiled else 'eager'}"}
+
+    @classmethod
+    def from_environment(cls) -> "CpuMode | None":
+        if STUDY_MODE not in os.environ:
+            return None
+        precision, mode = os.environ[STUDY_MODE].split()
+        return cls(precision, mode == "compiled")
+
+
+def has_bf16() -> bool:
+    """Without these instructions, bf16 is emulated and slower than fp32."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def fastest_precision(plans: Iterable[Plan]) -> str:
+    """It goes by the whole step, so that the number of ranks has no say in it."""
+    is_large = any(plan.flops / plan.steps >= BF16_FLOPS_PER_STEP for plan in plans)
+    return "bf16" if is_large and has_bf16() else "fp32"
+
+
+def seconds_saved_by_compiling(plan: Plan, cores: int, runs: int = 1) -> float:
+    """Over `runs` of one model, which share the compiler's cache. It may be negative."""
+    layers = plan.model.n_layers
+    faster_steps = plan.activations * CORE_SECONDS_SAVED_PER_ACTIVATION / cores
+    tracing = TRACING_SECONDS + layers * TRACING_SECONDS_PER_LAYER
+    building = BUILDING_SECONDS + layers * BUILDING_SECONDS_PER_LAYER
+    return runs * (faster_steps - tracing) - building
+
+
+def fastest_mode(plan: Plan, cores: int) -> CpuMode:
+    return CpuMode(fastest_precision([plan]), seconds_saved_by_compiling(plan, cores) > 0)
+
+
+def choose_fp32_matmuls(width: int) -> None:
+    """On AMD's CPUs with AVX-512, oneDNN's are twice as fast as MKL's, unless they are small.
+
+    PyTorch uses oneDNN only when bf16 rounding is allowed. oneDNN does round only where there is
+    AMX, and a matmul that needs all of fp32's bits confirms that.
+    """
+    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+        return
+    matmuls = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    matmuls.fp32_precision = "bf16" if width >= ONEDNN_WIDTH else "ieee"
+    values = torch.full((128, 128), 1 + 2**-23)
+    if not torch.equal(values @ torch.eye(128), values):
+        matmuls.fp32_precision = "ieee"
