@@ -9,12 +9,14 @@ from transformers import AutoModelForCausalLM
 from gpt.data.tokenizer import GPT2_REPO, load_tokenizer
 from gpt.inference.loading import load_model
 from gpt.inference.sampling import Sampling, generate
+from gpt.training.devices.device import inference_device
 
 TOKENS, ROUNDS = 100, 3
 
 
 def main() -> None:
     ours, theirs = load_model(GPT2_REPO).model, AutoModelForCausalLM.from_pretrained(GPT2_REPO)
+    inference_device("cpu", ours.config)  # as `gptlab sample` does. transformers gains by it too
     prompt = load_tokenizer("gpt2").encode("The history of normalisation").tolist()
     sides = {
         "gptlab": lambda: list(generate(ours, prompt, 50_256, Sampling(TOKENS, temperature=0))),

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from gpt.data.tokenizer import load_tokenizer
 from gpt.model.registry import USERS_PARTS
 from gpt.records import charts
 from gpt.study import launch
+from gpt.training.devices.cpu import STUDY_MODE
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, children start half as fast
 # Two tests run at a time, and their models are too small to gain from threads.
@@ -89,9 +91,11 @@ def started(monkeypatch):
     names, start = [], launch.Launcher._start
 
     class Finished:
-        def __init__(self, command, **_):
+        def __init__(self, command, env, **_):
+            mode = {name: value for name, value in env.items() if name == STUDY_MODE}
             if names[-1] != "crash, seed 2":
-                gptlab(*command[command.index("train") :])
+                with mock.patch.dict(os.environ, mode):
+                    gptlab(*command[command.index("train") :])
 
         def poll(self):
             return 0

@@ -54,15 +54,17 @@ def order(monkeypatch):
     order, rng = [], random.Random(0)
 
     class Scripted:
-        def __init__(self, config, code, is_peer, trace):
-            self.train, self.is_peer = config.train, is_peer
+        def __init__(self, config, code, peer, trace):
+            self.train, self.is_peer = config.train, bool(peer)
             self.compiled = config.train.compile is True
-            self.seconds = (4 - self.compiled if is_peer else 2) * 8 / config.train.microbatch_size
+            self.precision = config.train.precision.replace("auto", "fp32")
+            self.seconds = (4 - self.compiled if peer else 2) * 8 / config.train.microbatch_size
+            self.seconds /= 2 if self.precision == "bf16" else 1
 
         def start(self):
             if self.train.microbatch_size == 8 and self.train.seed == 0:
                 raise OutOfMemoryError("Out of memory")
-            device = Device(torch.device("cpu"), "scripted", "fp32", self.compiled)
+            device = Device(torch.device("cpu"), "scripted", self.precision, self.compiled)
             return Start(device, self.train.microbatch_size, self.seconds + 9)
 
         def turn(self, steps):
@@ -75,6 +77,7 @@ def order(monkeypatch):
 
     monkeypatch.setattr(turns, "StepTimer", Scripted)
     monkeypatch.setattr(compare, "matmul_rate", lambda *_: 1e9)
+    monkeypatch.setattr(compare, "has_bf16", lambda: False)
     return order
 
 
@@ -93,6 +96,45 @@ def test_sides_take_turns_and_the_faster_peer_is_the_yardstick(order):
     assert (rows[0]["speed_vs_peer"], rows[0]["memory_vs_peer"]) == pytest.approx((1.5, 0.4))
     assert [result["lead"], *result["lead_interval"]] == pytest.approx([1.5] * 3)
     assert [row["compile_seconds"] for row in rows] == pytest.approx([0, 0, 9])
+
+
+def test_the_peer_gets_every_precision_that_we_might_use(order, monkeypatch):
+    monkeypatch.setattr(compare, "has_bf16", lambda: True)
+    result = against_the_peer()
+    peers = {(row["precision"], row["compiled"]) for row in result["rows"][1:]}
+    assert peers == {("fp32", False), ("fp32", True), ("bf16", False), ("bf16", True)}
+    assert result["lead"] == pytest.approx(0.75)
+    assert {row["precision"] for row in against_the_peer("--set=train.precision=fp32")["rows"]} == {
+        "fp32"
+    }
+
+
+NANO = """
+from types import SimpleNamespace as GPTConfig
+from torch import nn
+
+class GPT(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.table = nn.Embedding(config.vocab_size, config.n_embd)
+        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        self.table.weight = self.lm_head.weight
+
+    def forward(self, ids, targets):
+        logits = self.lm_head(self.table(ids))
+        return logits, nn.functional.cross_entropy(logits.flatten(0, 1), targets.view(-1))
+"""
+
+
+def test_a_folder_with_nanogpts_interface_is_a_peer_with_our_shape():
+    Path("nano").mkdir()
+    gptlab("bench", "tiny", "--vs=nano").refused("model.py", "transformers")
+    Path("nano/model.py").write_text(NANO)
+    config, batch = load_config("tiny"), random_ids(8, 17)
+    with join_world(config.train) as world:
+        peer = PeerTrainer(config, world, "nano")
+        assert peer.step(1, batch, 1.0) > peer.step(2, batch, 1.0)
+    assert [tuple(weight.shape) for weight in peer.parameters] == [(320, 32)] * 2
 
 
 def test_the_lead_withstands_drift_and_its_interval_covers_the_truth(order):

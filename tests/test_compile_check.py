@@ -3,29 +3,34 @@
 import functools
 import os
 import random
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from support.processes import gptlab, run_ranks
+from support.processes import gptlab, run_ranks, wait_until
 from support.reference import random_ids
 from support.runs import (
+    assert_close_runs,
     assert_same_run,
     metrics,
     report,
     saved_steps,
     train,
     train_args,
+    write_dataset,
 )
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config as inductor_config
 
 from gpt.config import load_config
+from gpt.data import dataset
 from gpt.model.build import build_model
 from gpt.model.norms import NORMS
-from gpt.training import run
-from gpt.training.devices import device
+from gpt.training import head_start, run
+from gpt.training.devices import cpu
 from gpt.training.devices.world import join_world
 from gpt.training.loop import compile_check
 from gpt.training.loop.step import Trainer
@@ -44,7 +49,7 @@ def compile_with(change, patch=setattr):
     compiler = functools.partial(torch.compile, backend=backend)
     torch._dynamo.reset()
     patch(torch, "compile", lambda function, options, **rest: compiler(function, **rest))
-    patch(device, "CPU_COMPILE_ACTIVATIONS", 0)
+    patch(cpu, "seconds_saved_by_compiling", lambda *_: 1)
 
 
 @pytest.fixture
@@ -79,6 +84,75 @@ def test_a_gradient_that_starts_at_zero_is_checked_too(plant, precision):
     plant(lambda gradient: gradient * 1.2 if gradient.shape == (96, 32) else gradient)
     settings = SMALL | {"model__zero_init": True, "train__precision": precision}
     train("run", **settings, train__compile=True).refused("blocks.0.attention.qkv.weight")
+
+
+@pytest.mark.parametrize("start", ["resume", "init_from", "branch_from"])
+def test_it_is_as_sharp_on_trained_weights_as_at_step_one(plant, start):
+    """The model learns this text by heart, after which its gradients are mostly rounding."""
+    tokens = np.arange(40_000) % 7
+    settings = SMALL | write_dataset("cycle", tokens, tokens[1:4000])
+    settings |= {"train__precision": "bf16", "train__tokens": 128 * 200}
+    settings |= {"train__learning_rate": 0.02, "train__checkpoint_interval": 200}
+    train("parent", "--stop-after", 190, **settings).ok()
+    plant(scaling_positions(1.04))
+    if start != "resume":
+        settings[f"train__{start}"] = "parent"
+    folder = "parent" if start == "resume" else "child"
+    train(folder, **settings, train__compile=True).refused("position_embedding.weight is off by 4%")
+
+
+def test_no_rounding_excuses_a_gradient_of_zeros(plant, monkeypatch):
+    def nearly_the_whole_gradient(trainer, batch, scale, eager):
+        return {name: 0.9 * gradient.norm().item() for name, gradient in eager.items()}
+
+    monkeypatch.setattr(compile_check, "_rounding_errors", nearly_the_whole_gradient)
+    plant(scaling_positions(0))
+    train("run", **SMALL, train__compile=True).refused("position_embedding.weight is off by 100%")
+
+
+@pytest.mark.slow
+def test_a_part_whose_gradient_inductor_reads_too_early_still_trains_rightly(zoo, monkeypatch):
+    """torch 2.10 can move a read of an index's gradient ahead of the kernel that writes it."""
+    source = Path("zoo.py").read_text()
+    early = source.replace(" * self.kernel.sum((0, 1))", "")
+    early = early.replace("+ self.frozen)", "+ self.frozen + self.kernel.sum((0, 1)))")
+    Path("zoo.py").write_text(early.replace("x.index_select(-1, self.order)", "x[..., self.order]"))
+    settings = {
+        "model__feed_forward": "oddities",
+        "model__n_layers": 1,
+        "train__microbatch_size": 2,
+    }
+    train("eager", **settings).ok()
+    monkeypatch.setattr(cpu, "seconds_saved_by_compiling", lambda *_: 1)
+    assert "Compiling" in train("run", **settings).ok().err
+    assert_close_runs("run", "eager", 1e-3)
+
+
+def slow_download():
+    """The data comes only once the compiler has been at work."""
+    compile_with(lambda gradient: Path("compiled").touch() or gradient)
+    head_start.HEAD_START_SECONDS = 0.01
+
+    def download(name, folder):
+        wait_until(Path("compiled").exists)
+        shutil.copytree("datasets/tiny", folder)
+
+    dataset.download = download
+
+
+def test_ranks_compile_while_the_data_arrives_and_it_changes_no_result():
+    settings = SMALL | {"data__dataset": "me/tokens", "model__drop_rate": 0.1}
+    said = [
+        run_ranks(2, *train_args(run, **settings), before=slow_download).err
+        for run in ("first", "second")
+    ]
+    assert ["while the data arrives" in err for err in said] == [True, False]
+    assert_same_run("first", "second")
+
+
+def test_a_wrong_name_of_a_dataset_is_refused_before_compiling(plant):
+    plant(lambda gradient: gradient)
+    assert "Compiling" not in train("run", data__dataset="nowhere").refused("nowhere").err
 
 
 @pytest.mark.slow
@@ -132,7 +206,7 @@ def test_the_check_changes_no_result(plant, monkeypatch):
     settings |= {"model__norm_type": "counting"}
     train("checked", **settings).ok()
     assert report("checked")["compiled"]
-    monkeypatch.setattr(run, "check_gradients", lambda *_: None)
+    monkeypatch.setattr(run, "check_gradients", lambda *_, **__: None)
     train("unchecked", **settings).ok()
     assert_same_run("checked", "unchecked")
 

@@ -9,16 +9,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.processes import gptlab
-from support.runs import assert_close_runs, report, train
+from support.runs import assert_close_runs, report, resolved, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpt.config import ModelConfig, TrainConfig, load_config
 from gpt.errors import UserError
 from gpt.model import loss
+from gpt.model.grouped import group_ends
 from gpt.records.identity import CodeRecord
 from gpt.training.devices import world
 from gpt.training.devices.device import choose_device, open_device
 from gpt.training.devices.microbatch import microbatch_size
+from gpt.training.forecast import Machine
 from gpt.training.plan import Plan
 
 
@@ -136,10 +138,30 @@ def test_the_automatic_microbatch_is_recorded_and_changes_no_result():
     train("run", train__microbatch_size="most").refused("auto or a positive whole number")
 
 
-@pytest.mark.parametrize(("tokens", "compiled"), [(1e6, False), (1e7, True)])
-def test_a_cpu_compiles_only_a_run_that_is_long_enough(tokens, compiled):
-    config = load_config("cpu-small", ["train.device=cpu", f"train.tokens={tokens}"])
-    assert choose_device(config.train, activations=Plan.of(config).activations).compiled == compiled
+def test_the_shipped_config_for_one_card_is_the_reference_experiment(pretend):
+    pretend("NVIDIA GeForce RTX 4090", (8, 9), gib=23, multiprocessors=128)
+    config = load_config("1gpu-24gb")
+    assert not config.differences(load_config("8xa100m40-rmsnorm-4-pytorch-rmsnorm"))
+    assert microbatch_size(config, 1, choose_device(config.train)) == 8
+
+
+@pytest.mark.parametrize(("major", "has_kernel"), [(8, False), (9, True), (10, False)])
+def test_only_hopper_gets_the_grouped_kernel(major, has_kernel, monkeypatch):
+    """A B200's gives an expert without tokens a wrong gradient."""
+    ends = SimpleNamespace(is_cuda=True, device=0, cpu=lambda: "on the host")
+    counts = SimpleNamespace(cumsum=lambda *_, **__: ends)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
+    assert (group_ends(counts, torch.bfloat16, 768) is ends) == has_kernel
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tokens_per_second"), [("NVIDIA A100-SXM4-80GB", 1.49e6), ("NVIDIA H100", 3.38e6)]
+)
+def test_a_forecast_matches_the_speedruns_published_rates(gpu, tokens_per_second):
+    config = resolved("8xa100m40-speedrun")
+    plan, machine = Plan.of(config), Machine(gpu, 8, rates=[])
+    start_up, whole = (machine.forecast(config, n, 8, 1).seconds for n in (0, plan.steps))
+    assert plan.tokens / (whole - start_up) == pytest.approx(tokens_per_second, 0.05)
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 64), (300, 2000, 500), (5000, 256, 256)])

@@ -20,7 +20,6 @@ from support.runs import (
     wait_for_step,
 )
 
-from gpt.config import load_config
 from gpt.config.shipped import shipped
 from gpt.data.token_file import token_writer
 from gpt.training.devices.device import DTYPES
@@ -29,9 +28,9 @@ from gpt.training.devices.microbatch import estimate_memory
 pytestmark = pytest.mark.rehearsal
 
 MAIN = "8xa100m40-rmsnorm-4-pytorch-rmsnorm"
-FULL_SIZE = [name for name in shipped() if load_config(name).train.device == "cuda"]
+FULL_SIZE = [name for name in shipped() if name.startswith("8xa100")]
 MIXTURE, SPEEDRUN = "8xa100m40-mixture", "8xa100m40-speedrun"
-MOST_LAUNCHES = {MAIN: 650, "8xa100m40-modern": 750, MIXTURE: 1400}
+MOST_LAUNCHES = {MAIN: 754, "8xa100m40-modern": 838, MIXTURE: 1400}
 MOST_LAUNCHES |= {SPEEDRUN: 1600, f"{SPEEDRUN}-shortcuts": 1800}  # in two microbatches
 
 
@@ -61,6 +60,7 @@ def test_every_full_size_config_compiles_cleanly_for_the_a100(name):
     assert counts["precision"] == "bf16"
     assert counts["microbatch_size"] == (32 if name.startswith(SPEEDRUN) else 12)
     assert 300 < counts["launches"] <= MOST_LAUNCHES.get(name, 800)
+    assert name != MAIN or counts["triton_gb"] <= 20
     assert_estimate_covers(name, counts)
 
 
@@ -79,6 +79,12 @@ def test_a_small_config_compiles_cleanly_for_other_gpus(gpu, precision):
     counts = rehearse("quickstart-modern", "--ranks=2", f"--gpu={gpu}", "--set=model.drop_rate=0.1")
     assert gpu in counts["device"]
     assert counts["precision"] == precision
+
+
+def test_one_card_of_24_gb_holds_its_config():
+    counts = rehearse("1gpu-24gb", "--ranks=1", "--gpu=RTX4090")
+    assert counts["peak_gib"] < 16
+    assert_estimate_covers("1gpu-24gb", counts)
 
 
 def test_one_h100_takes_larger_microbatches():

@@ -103,7 +103,8 @@ def plain_loop(start, batches):
 
 @pytest.mark.parametrize("name", [NAME, f"{NAME}-shortcuts"])
 def test_twenty_steps_match_a_plain_loop(name):
-    command = ("train", name, "datasets", "--run-dir", "run", *sets(SMALL))
+    settings = SMALL | {"train__precision": "fp32"}
+    command = ("train", name, "datasets", "--run-dir", "run", *sets(settings))
     gptlab(*command, "--stop-after", 0).ok()
     start = gpt.load("run").model.state_dict()
     gptlab(*command).ok()

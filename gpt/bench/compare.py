@@ -22,6 +22,8 @@ from gpt.model.layouts import SHAPE_KEYS
 from gpt.model.size import flops_per_token
 from gpt.parts.binding import available
 from gpt.parts.importer import run_code
+from gpt.training.devices.cpu import has_bf16
+from gpt.training.devices.device import choose_device
 from gpt.training.devices.microbatch import even_sizes, rank_share
 from gpt.training.rates import remember_rate
 from gpt.training.recipe import Recipe, Resolver
@@ -64,7 +66,7 @@ def run_bench(
     overrides: Sequence[str],
     sweeps: Sequence[str],
     *,
-    with_peer: bool,
+    peer: str | None,
     rounds: int,
     seconds: float,
     trace: Path | None,
@@ -85,8 +87,8 @@ def run_bench(
         rank_share(recipe.config.train, ranks)
         check_parts(recipe.config)
         ours.append(case := Case(recipe.config, list(cell), recipe.code))
-        for config in _peer_configs(case.config) if with_peer else ():
-            case.peers.append(peers.setdefault(config, Case(config, case.settings, is_peer=True)))
+        for config in _peer_configs(case.config) if peer else ():
+            case.peers.append(peers.setdefault(config, Case(config, case.settings, peer=peer)))
 
     rates: dict[str, float] = {}
     numbers = itertools.count()
@@ -96,6 +98,7 @@ def run_bench(
         if not (timed := [case for case in ours if not case.error]):
             raise UserError(ours[0].error)
         for precision, config in {c.starts[0].device.precision: c.config for c in timed}.items():
+            config = config.updated(train={"precision": precision})
             rate = matmul_rate(config, int(os.environ.get("LOCAL_RANK", 0)), seconds / 4)
             rates[precision] = max(rate, rates.get(precision, 0))
 
@@ -134,11 +137,17 @@ def _sweep(sweep: str, base: Recipe, ranks: int) -> list[str]:
 
 
 def _peer_configs(config: Config) -> list[Config]:
-    """Eager and compiled, with the same shape, batch and precision, and free to be unrepeatable."""
+    """Eager and compiled in every precision that we might use, and free to be unrepeatable."""
+    precisions = [config.train.precision]
+    if precisions == ["auto"] and choose_device(config.train).target.type == "cpu" and has_bf16():
+        precisions = ["fp32", "bf16"]
     shape = ModelConfig(**config.model.model_dump(include={*SHAPE_KEYS, "drop_rate"}))
     free = {"deterministic": False, "loss_chunk": None, "optimizer": "adamw", "schedule": "cosine"}
     return [
-        config.updated(model=dict(shape), train=free | {"compile": compiled})
+        config.updated(
+            model=dict(shape), train=free | {"precision": precision, "compile": compiled}
+        )
+        for precision in precisions
         for compiled in (False, True)
     ]
 

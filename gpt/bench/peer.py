@@ -1,22 +1,27 @@
-"""The peer: transformers' GPT-2, trained as fast as its own options allow."""
+"""The peers: transformers' GPT-2 and nanoGPT's, trained as fast as their own options allow."""
 
+import runpy
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
-from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt.config import Config
+from gpt.console import library_output_to_stderr
 from gpt.model.layouts import gpt2_settings
+from gpt.model.loss import ALIGNMENT
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
 from gpt.training.loop.step import without_all_reduce
 
 
-class PeerObjective(nn.Module):
+class TransformersObjective(nn.Module):
     def __init__(self, config: Config) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
         super().__init__()
         settings = GPT2Config(**gpt2_settings(config.model), attn_implementation="sdpa")
         settings.update({"activation_function": "gelu_pytorch_tanh", "use_cache": False})
@@ -27,12 +32,39 @@ class PeerObjective(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
 
 
+class NanoGPTObjective(nn.Module):
+    def __init__(self, config: Config, folder: Path) -> None:
+        super().__init__()
+        shape, nano = config.model, runpy.run_path(str(folder / "model.py"))
+        settings = nano["GPTConfig"](
+            block_size=shape.context_length,
+            vocab_size=shape.vocab_size + -shape.vocab_size % ALIGNMENT,  # as nanoGPT pads its own
+            n_layer=shape.n_layers,
+            n_head=shape.n_heads,
+            n_embd=shape.emb_dim,
+            dropout=shape.drop_rate,
+        )
+        with library_output_to_stderr():
+            self.model = nano["GPT"](settings)
+        if not shape.tie_weights:
+            self.model.lm_head.weight = nn.Parameter(self.model.lm_head.weight.detach().clone())
+
+    def forward(self, batch: Tensor) -> Tensor:
+        _, loss = self.model(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+        return loss
+
+
 class PeerTrainer:
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: World, peer: str = "transformers") -> None:
         self.config, self.device = config.train, world.device
         size = microbatch_size(config, world.size, world.device)
         self.count = rank_share(config.train, world.size) // size
-        self.objective: nn.Module = PeerObjective(config).to(self.device.target).train()
+        self.objective: nn.Module = (
+            TransformersObjective(config)
+            if peer == "transformers"
+            else NanoGPTObjective(config, Path(peer))
+        )
+        self.objective.to(self.device.target).train()
         self.parameters = list(self.objective.parameters())
         self.adamw = torch.optim.AdamW(self.parameters, self.config.learning_rate, fused=True)
         is_fp16 = self.device.precision == "fp16"

@@ -16,6 +16,7 @@ from gpt.config import Config
 from gpt.errors import UserError
 from gpt.model.build import build_model
 from gpt.parts.code import Code
+from gpt.training.devices.cpu import has_bf16
 from gpt.training.devices.device import Device, open_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World, join_world
@@ -47,9 +48,9 @@ class StepTimer:
     Its answers are the slowest rank's, so that all ranks go on to ask for the same.
     """
 
-    def __init__(self, config: Config, code: Code, is_peer: bool, trace: Path | None) -> None:
+    def __init__(self, config: Config, code: Code, peer: str | None, trace: Path | None) -> None:
         self.pipe, theirs = SPAWN.Pipe()
-        self.process = SPAWN.Process(target=_serve, args=(theirs, config, code, is_peer, trace))
+        self.process = SPAWN.Process(target=_serve, args=(theirs, config, code, peer, trace))
         self.process.start()
         theirs.close()
 
@@ -80,12 +81,14 @@ class StepTimer:
         return answer
 
 
-def _serve(pipe: Connection, config: Config, code: Code, is_peer: bool, trace: Path | None) -> None:
+def _serve(
+    pipe: Connection, config: Config, code: Code, peer: str | None, trace: Path | None
+) -> None:
     try:
         config = bind_config(config, code)
         with join_world(config.train) as world, explain_failures(config, world):
             world = world.for_run(Plan.of(config))
-            _take_turns(pipe, config, world, is_peer, trace)
+            _take_turns(pipe, config, world, peer, trace)
     except UserError as error:
         pipe.send(error)
     except KeyboardInterrupt:  # the parent reports it
@@ -93,15 +96,15 @@ def _serve(pipe: Connection, config: Config, code: Code, is_peer: bool, trace: P
 
 
 def _take_turns(
-    pipe: Connection, config: Config, world: World, is_peer: bool, trace: Path | None
+    pipe: Connection, config: Config, world: World, peer: str | None, trace: Path | None
 ) -> None:
-    if is_peer:
+    if peer:
         from gpt.bench.peer import PeerTrainer
 
     device = world.device
     trainer = (
-        PeerTrainer(config, world)
-        if is_peer
+        PeerTrainer(config, world, peer)
+        if peer
         else Trainer(build_model(config.model, config.train.seed), config, world)
     )
     shape = (rank_share(config.train, world.size), config.model.context_length + 1)
@@ -138,7 +141,8 @@ def matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
 def _matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
     device = open_device(config.train, local_rank)
     device.tune_for(config.model)
-    side = 8192 if device.is_cuda else 2048 if device.dtype == torch.float32 else 512
+    is_native = device.precision == "fp32" or (device.precision == "bf16" and has_bf16())
+    side = 8192 if device.is_cuda else 2048 if is_native else 512
     a, b = torch.randn(2, side, side, device=device.target, dtype=device.dtype)
     times: list[float] = []
     while sum(times) < seconds or len(times) < MIN_PRODUCTS:

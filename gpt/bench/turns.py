@@ -15,7 +15,7 @@ from gpt.training.loop.step import OutOfMemoryError
 
 TURN_SECONDS = 0.5
 MIN_TURNS = 6
-MAX_HEAT = 4  # rows whose weights and optimizers are in memory at once
+MAX_HEAT = 5  # rows whose weights and optimizers are in memory at once
 
 
 @dataclass(eq=False)
@@ -23,7 +23,8 @@ class Case:
     config: Config
     settings: list[str]
     code: Code = field(default_factory=Code)
-    is_peer: bool = False
+    peer: str | None = None
+    """`transformers`, or nanoGPT's folder. None is gptlab."""
     peers: list["Case"] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
     turns: dict[tuple[int, int], Turn] = field(default_factory=dict)
@@ -32,7 +33,7 @@ class Case:
 
     @property
     def name(self) -> str:
-        return "transformers" if self.is_peer else "gptlab"
+        return {None: "gptlab", "transformers": "transformers"}.get(self.peer, "nanoGPT")
 
 
 def heats(ours: list[Case]) -> list[list[Case]]:
@@ -54,7 +55,7 @@ def run_heat(cases: list[Case], heat: int, seconds: float, trace: Path | None) -
             if os.environ.get("RANK", "0") == "0":
                 say(" ".join(["Starting", case.name, *case.settings]))
             timer = StepTimer(
-                case.config, case.code, case.is_peer, trace if case is cases[0] else None
+                case.config, case.code, case.peer, trace if case is cases[0] else None
             )
             timers[case] = stack.enter_context(closing(timer))
             with _noting_failure(case):
@@ -79,6 +80,6 @@ def _noting_failure(case: Case) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if not case.is_peer and not isinstance(error, OutOfMemoryError | RankLostError):
+        if not case.peer and not isinstance(error, OutOfMemoryError | RankLostError):
             raise
         case.error = str(error)

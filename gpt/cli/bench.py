@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("name", metavar="CONFIG")
 @set_option
-@click.option("--vs", type=click.Choice(["transformers"]), help="Also time its GPT-2, at its best.")
+@click.option(
+    "--vs",
+    metavar="PEER",
+    help="Also time a peer at its best: transformers, or the folder of a clone of nanoGPT.",
+)
 @click.option(
     "--sweep",
     "sweeps",
@@ -59,6 +63,8 @@ def bench(
     from gpt.config import load_config
 
     load_config(name, overrides)  # before torch, so that a typo is answered at once
+    if vs not in (None, "transformers") and not Path(vs or "", "model.py").is_file():
+        raise UserError(f"--vs {vs} has no model.py. Name nanoGPT's folder, or transformers.")
     if trace and not trace.parent.is_dir():
         raise UserError(f"--trace: {trace.parent} is not a folder. Make it first.")
     if trace and trace.exists() and b'"gptlab": "trace"' not in files.head(trace):
@@ -72,7 +78,7 @@ def bench(
         name,
         overrides,
         sweeps,
-        with_peer=bool(vs),
+        peer=vs,
         rounds=rounds,
         seconds=seconds,
         trace=trace,
@@ -105,8 +111,9 @@ def _cells(row: "Row") -> dict[str, str]:
     def shown(value: float | None, form: str) -> str:
         return form.format(value) if value else ""
 
+    mode = "compiled" if row.compiled else "eager"
     return {
-        "": " ".join([row.name, "compiled" if row.compiled else "eager", *row.settings]),
+        "": " ".join([row.name, f"{row.precision}", mode, *row.settings]),
         "Tokens/s": shown(row.tokens_per_second, "{:,.0f}"),
         "Quartiles": "–".join(f"{rate:,.0f}" for rate in row.spread or ()),
         "Peak memory": console.size(row.peak_memory_bytes or 0),

@@ -46,16 +46,15 @@ def sample(
     trust_code: bool,
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
-    from gpt.config import TrainConfig
     from gpt.inference.loading import load_model
     from gpt.inference.sampling import Sampling, stream_text
-    from gpt.training.devices.device import choose_device
+    from gpt.training.devices.device import inference_device
 
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise UserError("--prompt is not UTF-8 text. Convert it, with iconv for example.")
     loaded = load_model(model, trust_code=trust_code)
     tokenizer = loaded.text_tokenizer()
-    target = choose_device(TrainConfig.model_validate({"device": device, "compile": False})).target
+    target = inference_device(device, loaded.model.config)
     how = Sampling(max_tokens, temperature, top_k, top_p, seed)
     click.echo(printable(prompt), nl=False)
     for text in stream_text(loaded.model.to(target), tokenizer, prompt, how):

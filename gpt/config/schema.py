@@ -243,11 +243,11 @@ class TrainConfig(Section):
     device: Annotated[Literal["auto", "cuda", "mps", "cpu"], AnyCase, FREE] = "auto"
     """`cuda`, `mps` or `cpu`. `auto` takes the first that exists."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
-    """Of the matrix products. `auto` is bf16 from Ampere on, fp16 on older GPUs, else fp32."""
+    """Of the matrix products. `auto` is the [fastest](performance.md#what-auto-chooses)."""
     compile: Annotated[Switch, FREE] = "auto"
-    """Use `torch.compile`. `auto` does on CUDA, and for a long run on a CPU, if it works there."""
+    """Use `torch.compile`. `auto` does on CUDA, and on a CPU where that saves time."""
     loss_chunk: Annotated[Whole | None, FREE] = None
-    """Rows of logits held at once; 0 is all. Left out: 1,024 on a CPU, all if compiled for GPUs."""
+    """Rows of logits held at once; 0 is all. Left out: up to 2,048, all if compiled for GPUs."""
     deterministic: Annotated[bool, FREE] = True
     """Use only kernels that give the same bytes every time."""
     collective_timeout: Annotated[Positive, Field(le=1e6), FREE] = 600

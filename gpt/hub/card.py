@@ -11,7 +11,7 @@ from gpt.data.builtin import BUILTIN_DATASETS
 from gpt.hub.privacy import without_private
 from gpt.hub_client import HUB_ID
 from gpt.inference.loading import LoadedModel
-from gpt.inference.measurements import known_scores
+from gpt.inference.measurements import MeasurementCache
 from gpt.model.size import count_parameters
 from gpt.parts.extract import PARTS_FILE
 from gpt.records import markdown
@@ -56,7 +56,7 @@ def write_card(
             markdown.code(settings, "yaml"),
         ]
 
-    scores = score_table(known_scores(loaded))
+    scores = score_table(MeasurementCache(loaded).known_scores())
     arguments = repr(name) + ", trust_remote_code=True" * remote_code
     usage = USAGE.format(arguments=arguments, tokens=min(40, config.context_length // 2))
     card = markdown.page(

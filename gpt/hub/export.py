@@ -20,6 +20,7 @@ from gpt.model.outputs import record_outputs
 from gpt.model.weights import Header, save_tensors
 from gpt.parts.extract import extract
 from gpt.parts.trust import remember, unknown_files
+from gpt.training.devices.cpu import choose_fp32_matmuls
 
 
 def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False) -> bool:
@@ -66,6 +67,7 @@ def _write_model(
     folder: Path, loaded: LoadedModel, shared: dict[str, Any], note: dict[str, Any]
 ) -> tuple[Architecture, dict[str, Any]]:
     """In the first form in which transformers computes what we do."""
+    choose_fp32_matmuls(loaded.model.config.emb_dim)  # for the comparison
     fault = None
     for form in architectures(loaded.model, loaded.code):
         save_tensors(folder / "model.safetensors", form.weights, {"format": "pt"})

@@ -10,13 +10,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from gpt.config import TrainConfig
 from gpt.errors import UserError, first_line, suggest
 from gpt.hub.export import export
 from gpt.hub.verify import model_class, quietly
 from gpt.inference.loading import LoadedModel
 from gpt.records.scores import Score
-from gpt.training.devices.device import choose_device
+from gpt.training.devices.device import inference_device
 
 BATCH_SIZE = 8
 
@@ -36,7 +35,7 @@ def score(
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     manager = _manager(tasks)
-    target = choose_device(TrainConfig.model_validate({"device": device, "compile": False})).target
+    target = inference_device(device, loaded.model.config)
     length = loaded.model.config.context_length
     with tempfile.TemporaryDirectory() as temporary, quietly(), redirect_stdout(sys.stderr):
         export(loaded, folder := Path(temporary, "model"), "model")

@@ -76,7 +76,7 @@ def was_trained_on(folder: Path) -> bool:
 
 def exported_run(folder: Path) -> Manifest | None:
     run = files.peek_json(path := folder / "config.json").get(EXPORT_KEY, {}).get("run")
-    if not run or was_trained_on(folder):
+    if not run:
         return None
     read_stored(Config, run.get("config"), path)
     try:

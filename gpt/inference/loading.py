@@ -90,13 +90,15 @@ def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
 
     config = bind(header.model, NETWORK_KINDS, run_code(code), lambda key: name)
     model = assemble(config, header.seed, weights, name)
-    if not computes(model, header.outputs) and not was_trained_on(folder):
+    is_changed = was_trained_on(folder)
+    if not is_changed and not computes(model, header.outputs):
         raise changed_code(name, manifest, code)
     if manifest:
         added = manifest.start.added_tokens if manifest.start else {}
         return LoadedModel(model, header.tokenizer, folder, manifest, code, None, added)
     added = read_added_tokens(folder, header.tokenizer, config.vocab_size)
-    return LoadedModel(model, header.tokenizer, folder, None, code, exported_run(folder), added)
+    run = None if is_changed else exported_run(folder)
+    return LoadedModel(model, header.tokenizer, folder, None, code, run, added)
 
 
 def checkpoint_code(folder: Path, manifest: Manifest) -> Code:

@@ -6,6 +6,7 @@ model computes.
 
 import hashlib
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -34,24 +35,39 @@ def test_key(run: Experiment, start: int, tokens: int) -> str:
     return f"{file} {start} {tokens} {run.config.model.context_length}"
 
 
-def cached(loaded: LoadedModel) -> Measurements:
-    if (files.cache_folder() / "measurements").exists():  # else, spare the checksum
-        with suppress(ValueError):
-            return Measurements.model_validate(files.peek_json(_entry(loaded)))
-    return Measurements()
+class MeasurementCache:
+    """A model's entry in this machine's cache. Finding it takes one pass over the weights."""
 
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded, self.folder = loaded, files.cache_folder() / "measurements"
 
-def known_scores(loaded: LoadedModel) -> list[Score]:
-    report = loaded.report()
-    return merged(report.benchmarks if report else [], cached(loaded).scores)
+    @cached_property
+    def path(self) -> Path:
+        model, code = self.loaded.model, self.loaded.code
+        parts = checksum(model.state_dict()), model.config.model_dump_json(), code.checksums
+        key = hashlib.sha256(repr((*parts, self.loaded.added_tokens)).encode()).hexdigest()
+        return self.folder / key
 
+    def read(self) -> Measurements:
+        if self.folder.exists():  # else, spare the checksum
+            with suppress(ValueError):
+                return Measurements.model_validate(files.peek_json(self.path))
+        return Measurements()
 
-def remember_loss(loaded: LoadedModel, test: str, loss: float) -> None:
-    _remember(loaded, Measurements(losses={test: loss}))
+    def add(self, new: Measurements) -> None:
+        old = self.read()
+        both = Measurements(scores=merged(old.scores, new.scores), losses=old.losses | new.losses)
+        with suppress(UserError, OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            files.write_whole(self.path, both.model_dump_json())
+
+    def known_scores(self) -> list[Score]:
+        report = self.loaded.report()
+        return merged(report.benchmarks if report else [], self.read().scores)
 
 
 def remember_scores(loaded: LoadedModel, scores: list[Score]) -> None:
-    _remember(loaded, Measurements(scores=scores))
+    MeasurementCache(loaded).add(Measurements(scores=scores))
     if (report := loaded.report()) and report.status == "completed":
         try:
             _add_to_report(RunFolder(loaded.folder.resolve().parents[1]), scores)
@@ -68,18 +84,3 @@ def _add_to_report(run: RunFolder, scores: list[Score]) -> None:
         if not (page := markdown.read_if_ours(run.page_file, LAST_LINE)):
             raise UserError(f"{run.page_file} is edited or gone, so only report.json has them.")
         run.write_page(report, markdown.pictures(page))
-
-
-def _remember(loaded: LoadedModel, new: Measurements) -> None:
-    old, entry = cached(loaded), _entry(loaded)
-    both = Measurements(scores=merged(old.scores, new.scores), losses=old.losses | new.losses)
-    with suppress(UserError, OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        files.write_whole(entry, both.model_dump_json())
-
-
-def _entry(loaded: LoadedModel) -> Path:
-    model = loaded.model
-    parts = checksum(model.state_dict()), model.config.model_dump_json(), loaded.code.checksums
-    key = hashlib.sha256(repr((*parts, loaded.added_tokens)).encode()).hexdigest()
-    return files.cache_folder() / "measurements" / key

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from gpt.config import ModelConfig
-from gpt.config.choice import NETWORK_KINDS, chosen
+from gpt.config.choice import NETWORK_KINDS, Factory, chosen
 from gpt.model.build import construct, empty_model
 from gpt.model.registry import factory_of, is_ours
 
@@ -35,8 +35,13 @@ def has_only_our_parts(config: ModelConfig) -> bool:
     return all(is_ours(kind, chosen(config, kind)) for kind in NETWORK_KINDS)
 
 
+def network_factories(config: ModelConfig) -> list[Factory]:
+    """For a cache's key. A config names its parts, and a notebook can define a name anew."""
+    return [factory_of(kind, chosen(config, kind)) for kind in NETWORK_KINDS]
+
+
 def _size(config: ModelConfig) -> _Size:
-    return _measure(config, *(factory_of(kind, chosen(config, kind)) for kind in NETWORK_KINDS))
+    return _measure(config, *network_factories(config))
 
 
 @functools.lru_cache(256)

@@ -1,5 +1,6 @@
 """A narrow version of a model, on which checks take a second whatever the model's size."""
 
+import functools
 from contextlib import suppress
 
 import torch
@@ -7,12 +8,18 @@ import torch
 from gpt.config import ModelConfig
 from gpt.model.build import construct
 from gpt.model.passes import fixed_ids, measuring
+from gpt.model.size import network_factories
 
 WIDEST, HEAD_DIMS, LONGEST, VOCABULARY = 128, (8, 16, 32), 1024, 512
 
 
 def miniature(config: ModelConfig) -> ModelConfig:
     """With all its layers and heads, as narrow as its parts allow. That may be the model itself."""
+    return _narrowest(config, *network_factories(config))
+
+
+@functools.lru_cache(256)
+def _narrowest(config: ModelConfig, *versions_of_its_parts: object) -> ModelConfig:
     lengths = {
         "context_length": min(config.context_length, LONGEST),
         "vocab_size": min(config.vocab_size, VOCABULARY),

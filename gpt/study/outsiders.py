@@ -10,7 +10,7 @@ from gpt.errors import UserError
 from gpt.hub_client import is_hub_id
 from gpt.inference.foreign import CONFIG_FILES
 from gpt.inference.loading import LoadedModel
-from gpt.inference.measurements import cached, known_scores, test_key
+from gpt.inference.measurements import MeasurementCache, test_key
 from gpt.records.checkpoint import MANIFEST_FILE
 from gpt.records.report import RunReport
 from gpt.records.scores import Score
@@ -31,21 +31,23 @@ def is_model(path: Path) -> bool:
 
 
 def measure(name: str, loaded: LoadedModel, like: RunReport | None, datasets: Path) -> Outsider:
-    loss, run = None, loaded.run
+    loss, run, cache = None, loaded.run, MeasurementCache(loaded)
     try:
-        loss = _loss(loaded, like, datasets)
+        loss = _loss(cache, like, datasets)
     except UserError as error:
         say(f"{name} gets no test loss. {error}")
-    return Outsider(loss, known_scores(loaded), run.total_tokens if run else None)
+    return Outsider(loss, cache.known_scores(), run.total_tokens if run else None)
 
 
-def _loss(loaded: LoadedModel, like: RunReport | None, datasets: Path) -> float:
+def _loss(cache: MeasurementCache, like: RunReport | None, datasets: Path) -> float:
     if not like:
         raise UserError("Name a finished run too, whose test it can take.")
     data = like.config.data
     key = test_key(like, data.test.start if data.test else 0, like.test_tokens or 0)
-    if (loss := cached(loaded).losses.get(key)) is not None:
+    if (loss := cache.read().losses.get(key)) is not None:
         return loss
     if not (path := datasets / next(iter(data.weights)) / VALIDATION_FILE).exists():
         raise UserError(f"{path} is not there. Name the folder of datasets with --datasets.")
-    return evaluate_model(loaded, [str(path)], ReadOptions(), like=like).test_loss
+    return evaluate_model(
+        cache.loaded, [str(path)], ReadOptions(), like=like, cache=cache
+    ).test_loss

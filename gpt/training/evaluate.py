@@ -21,7 +21,7 @@ from gpt.data.token_file import TokenFile
 from gpt.errors import UserError
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.inference.loading import LoadedModel
-from gpt.inference.measurements import remember_loss, test_key
+from gpt.inference.measurements import MeasurementCache, Measurements, test_key
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.experiment import Experiment
 from gpt.records.run_folder import RunFolder
@@ -57,6 +57,7 @@ def evaluate_model(
     tokens: int | None = None,
     device: str = "auto",
     precision: str | None = None,
+    cache: MeasurementCache | None = None,
 ) -> Evaluation:
     """On all of a text, or on a dataset's test slice: that of `like`, or else the model's own."""
     run = newest_manifest(RunFolder(like)) if isinstance(like, Path) else like
@@ -88,7 +89,7 @@ def evaluate_model(
         result = _evaluate(loaded, file, part, length, world)
         if path and run and world.rank == 0:  # for `gptlab report`
             key = test_key(run, part.start, part.tokens)
-            remember_loss(loaded, key, result.test_loss)
+            (cache or MeasurementCache(loaded)).add(Measurements(losses={key: result.test_loss}))
         return result
 
 

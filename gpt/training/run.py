@@ -109,9 +109,7 @@ def _resolve(
 
     def resolve() -> Recipe:
         recipe = Resolver(trust_code).resolve(settings, ancestor)
-        microbatch_size(
-            recipe.config, world.size, world.device
-        )  # refuses a batch that cannot be cut
+        rank_share(recipe.config.train, world.size)
         for remark in check_parts(recipe.config):
             world.say(remark)
         return recipe

@@ -12,6 +12,7 @@ from gpt.config.loading import part_key
 from gpt.errors import UserError
 from gpt.model.build import construct
 from gpt.model.registry import factory_of, is_ours
+from gpt.model.size import has_only_our_parts
 from gpt.parts.checks import check_model
 from gpt.parts.checks.traits import depends_on_microbatch, unzeroed_parts
 from gpt.parts.code import Code
@@ -34,11 +35,13 @@ from gpt.training.optim.updater import Updater
 from gpt.training.plan import Plan
 
 TRIAL_STEPS = 3
+CHECKED_LAYERS = 12
 
 
 def check_parts(config: Config) -> list[str]:
     """Refuse what cannot work. Returns remarks on what works, but perhaps not as it was meant."""
-    check_model(model := noisy_miniature(config))
+    model = noisy_miniature(_no_deeper_than_needed(config))
+    check_model(model)
     _check_schedule(config)
     if (last := max(config.train.keep_steps, default=0)) > (steps := Plan.of(config).steps):
         raise UserError(
@@ -90,6 +93,14 @@ def take_snapshot(code: Code, checkout: Checkout) -> Snapshot:
 def own_choices(config: Config) -> dict[str, Choice]:
     """The user's parts, by kind."""
     return {kind: choice for kind, choice in config.choices.items() if not is_ours(kind, choice)}
+
+
+def _no_deeper_than_needed(config: Config) -> Config:
+    """Our own blocks repeat. A user's may do something new at any depth."""
+    if not has_only_our_parts(config.model):
+        return config
+    layers = min(config.model.n_layers, CHECKED_LAYERS)
+    return config.model_copy(update={"model": config.model.model_copy(update={"n_layers": layers})})
 
 
 def _check_schedule(config: Config) -> None:

@@ -15,14 +15,20 @@ REPEATED_TOKENS = (10, 32, 101)
 def check_causal(model: GPT, ids: Tensor) -> None:
     """`ids` are two random sequences."""
     vocabulary = model.config.vocab_size
-    pairs = [(ids, (ids + 1 + fixed_ids(2, ids.size(1), 7, seed=1)) % vocabulary)]
+    others = (ids + 1 + fixed_ids(2, ids.size(1), 7, seed=1)) % vocabulary
+    short = ids[:, :TRAINING_LENGTH]
+    pairs = [(short, others[:, :TRAINING_LENGTH])]
     if not has_only_our_parts(model.config):
         # Tokens that are all alike crowd an expert, as text can and random ones do not.
-        short = ids[:, :TRAINING_LENGTH]
         pairs += [(torch.full_like(short, token % vocabulary), short) for token in REPEATED_TOKENS]
     for pair in pairs:
         if leak := _find_leak(model, *pair):
             raise UserError(leak)
+    # Attention's cost grows with the square of the length, so only one sequence is tried whole.
+    if ids.size(1) > TRAINING_LENGTH and (
+        leak := _find_leak_from_later(model, ids[:1], others[:1])
+    ):
+        raise UserError(leak)
 
 
 @torch.no_grad()
@@ -38,6 +44,10 @@ def leak_after_training(model: GPT, text: Tensor) -> str | None:
 
 
 def _find_leak(model: GPT, ids: Tensor, others: Tensor) -> str | None:
+    return _find_leak_from_later(model, ids, others) or _find_leak_between_rows(model, ids, others)
+
+
+def _find_leak_from_later(model: GPT, ids: Tensor, others: Tensor) -> str | None:
     length, logits = ids.size(1), probe_logits(model, ids)
     # An odd cut falls inside any chunk that a part may pool over.
     for cut in sorted({1, length // 2 | 1, length - 1} - {0, length}):
@@ -49,6 +59,11 @@ def _find_leak(model: GPT, ids: Tensor, others: Tensor) -> str | None:
                 "tokens, so its loss would mean nothing. Let each position see only itself and "
                 "those before it."
             )
+    return None
+
+
+def _find_leak_between_rows(model: GPT, ids: Tensor, others: Tensor) -> str | None:
+    logits = probe_logits(model, ids)
     for row, changed in enumerate(
         [torch.stack([ids[0], others[1]]), torch.stack([others[0], ids[1]])]
     ):

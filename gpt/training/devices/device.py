@@ -168,6 +168,13 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
     return device
 
 
+def inference_device(kind: str, model: ModelConfig) -> torch.device:
+    """Where to run a model in fp32, with this process's matmuls chosen to suit it."""
+    device = choose_device(TrainConfig.model_validate({"device": kind, "compile": False}))
+    device.tune_for(model)
+    return device.target
+
+
 def compile_obstacle(target: torch.device) -> str | None:
     """What keeps torch.compile from working here, with the remedy."""
     on_cuda = target.type == "cuda"

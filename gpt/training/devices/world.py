@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 JOIN_SECONDS = 600
 ROUTES = Path("/proc/net/route")
+# Later versions of torch have renamed it.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class World:
         if self.size == 1:
             return tensor
         whole = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        dist.all_gather_into_tensor(whole, tensor)
+        _all_gather(whole, tensor)
         return whole
 
     def copy_from(self, source: int, tensor: Tensor) -> None:

@@ -48,6 +48,13 @@ class _Reaching(torch.autograd.Function):
         return d_loss, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
+def _data_parallel(module: nn.Module) -> DistributedDataParallel:
+    """Every rank has the same buffers already. The option to leave them alone differs by torch."""
+    buffers = [name for name, _ in module.named_buffers(remove_duplicate=False)]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, buffers)
+    return DistributedDataParallel(module, gradient_as_bucket_view=True)
+
+
 def without_all_reduce(module: nn.Module) -> AbstractContextManager[None]:
     """It has to cover the forward pass too, as that is where DDP decides."""
     return module.no_sync() if isinstance(module, DistributedDataParallel) else nullcontext()
@@ -76,9 +83,7 @@ class Trainer:
             is_one_graph = has_only_our_parts(config.model)
             self.objective.compile(fullgraph=is_one_graph, dynamic=False, options=options)
         if world.size > 1:
-            self.objective = DistributedDataParallel(
-                self.objective, gradient_as_bucket_view=True, broadcast_buffers=False
-            )
+            self.objective = _data_parallel(self.objective)
 
     def warm_up(self) -> None:
         """A pass that changes no weight, to let DDP settle its buckets.

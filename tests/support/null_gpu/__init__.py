@@ -18,7 +18,7 @@ from pathlib import Path
 
 from gpt import files
 
-GPUS = ("A100", "H100", "T4")
+GPUS = ("A100", "H100", "RTX4090", "T4")
 SOURCE = Path(__file__).with_name("null.c")
 PACKAGES = Path(sysconfig.get_path("purelib"))
 CALLERS = ("libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so")

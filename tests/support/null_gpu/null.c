@@ -20,6 +20,7 @@ typedef struct {
 static const Model MODELS[] = {
     {"A100", "NVIDIA A100-SXM4-40GB", 80, 108, 2048, 166912, 39},
     {"H100", "NVIDIA H100 80GB HBM3", 90, 132, 2048, 232448, 79},
+    {"RTX4090", "NVIDIA GeForce RTX 4090", 89, 128, 1536, 101376, 23},
     {"T4", "Tesla T4", 75, 40, 1024, 65536, 15},
 };
 
