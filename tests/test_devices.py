@@ -142,7 +142,7 @@ def test_the_shipped_config_for_one_card_is_the_reference_experiment(pretend):
     pretend("NVIDIA GeForce RTX 4090", (8, 9), gib=23, multiprocessors=128)
     config = load_config("1gpu-24gb")
     assert not config.differences(load_config("8xa100m40-rmsnorm-4-pytorch-rmsnorm"))
-    assert microbatch_size(config, 1, choose_device(config.train)) == 8
+    assert microbatch_size(config, 1, choose_device(config.train)) == 16
 
 
 @pytest.mark.parametrize(("major", "has_kernel"), [(8, False), (9, True), (10, False)])

@@ -9,7 +9,9 @@ from support.reference import as_transformers, random_ids, random_model, small_c
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
+from gpt.model import cross_entropy
 from gpt.model.build import build_model
+from gpt.model.logit_cap import NO_CAP
 from gpt.model.loss import head_loss, token_losses
 from gpt.model.norms import NORMS
 from gpt.model.size import count_parameters, flops_per_token
@@ -143,6 +145,27 @@ def test_fp16_gradients_are_scaled_before_they_can_underflow(chunk):
     untargeted = exact[2].norm(dim=1) < exact[2].norm(dim=1).median()
     ours, wanted = found[2][untargeted] / (32 * scale), exact[2][untargeted]
     assert (ours - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize("spread", [1, 8, 60])
+@pytest.mark.parametrize("offset", [0, -35, 35, -120, 120])
+def test_bf16_gradients_hold_for_any_logits_and_for_targets_that_are_nearly_certain(
+    spread, offset, monkeypatch
+):
+    monkeypatch.setattr(cross_entropy, "CACHED_LOGITS", 500)
+    torch.manual_seed(0)
+    logits, targets = offset + spread * torch.randn(37, 128), random_ids(37, below=101)
+    logits[range(9), targets[:9]] = logits[:9].amax(1) + 7
+    logits = logits.bfloat16()
+    exact = logits[:, :101].double().requires_grad_()
+    wanted = F.cross_entropy(exact, targets, reduction="none")
+    wanted.sum().backward()
+
+    losses = cross_entropy.replace_by_gradients(logits, targets, None, 101, NO_CAP)
+    torch.testing.assert_close(losses.double(), wanted, atol=0.008, rtol=1e-6)
+    errors = (logits[:, :101] - exact.grad).norm(dim=1)
+    assert (errors < 0.015 * exact.grad.norm(dim=1) + 1e-6).all()
+    assert not logits[:, 101:].any()
 
 
 def test_token_losses_are_each_rows_cross_entropy():

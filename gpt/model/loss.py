@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gpt.model.cross_entropy import replace_by_gradients, row_losses
 from gpt.model.logit_cap import NO_CAP, LogitCap
 
 # Half-precision matrix products are much slower when a side is not a multiple of this.
@@ -19,7 +20,6 @@ ALIGNMENT = 64
 # The most terms that a matrix product may sum, by device. On M1 and M2 Macs, longer sums are
 # reported to read past their operands (pytorch issues 177116 and 195163).
 LONGEST_SUM = {"mps": 2**15 - ALIGNMENT}
-CACHED_LOGITS = 2**20  # that a CPU's thread takes through the softmax at once
 
 LossAndGradients = tuple[Tensor, Tensor, Tensor]
 """The loss, and its gradients for the features and for the head."""
@@ -62,12 +62,8 @@ def token_losses(
     cap: LogitCap = NO_CAP,
 ) -> Tensor:
     """The (N,) fp32 loss of each row."""
-    losses = []
-    for rows, logits in _logit_chunks(features.to(dtype), _padded(head, dtype), chunk):
-        for tile, tile_targets in _tiles(logits, targets[rows]):
-            tile_losses, _, _ = _softmax(tile, tile_targets, len(head), cap)
-            losses.append(tile_losses)
-    return torch.cat(losses)
+    chunks = _logit_chunks(features.to(dtype), _padded(head, dtype), chunk)
+    return torch.cat([row_losses(logits, targets[rows], len(head), cap) for rows, logits in chunks])
 
 
 def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
@@ -86,45 +82,6 @@ def _logit_chunks(features: Tensor, head: Tensor, chunk: int) -> Iterator[tuple[
         yield rows, torch.mm(part, head.T, out=buffer[: len(part)])
 
 
-def _tiles(logits: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """On a CPU, a few rows at a time, so that their fp32 copy never leaves the cache."""
-    rows = len(logits)
-    if logits.is_cpu:
-        rows = torch.get_num_threads() * max(1, CACHED_LOGITS // logits.size(1))
-    return zip(logits.split(rows), targets.split(rows))
-
-
-def _softmax(
-    logits: Tensor, targets: Tensor, vocabulary: int, cap: LogitCap
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each row's loss and probabilities, and the slope of the cap. It may overwrite `logits`."""
-    logits = logits.float()
-    slope = cap.apply_in_place(logits)
-    logits[:, vocabulary:].fill_(-torch.inf)
-    # The target's own probability may underflow, and the highest one cannot.
-    behind = logits.amax(1) - logits.gather(1, targets[:, None])[:, 0]
-    in_place = logits if logits.is_cpu else None  # a GPU's kernel may not share its input
-    probabilities = torch.softmax(logits, 1, out=in_place)
-    return behind - probabilities.amax(1).log(), probabilities, slope
-
-
-def _replace_by_gradients(
-    logits: Tensor, targets: Tensor, scale: Tensor | None, vocabulary: int, cap: LogitCap
-) -> Tensor:
-    """Overwrite `logits` with their gradients, and return each row's loss."""
-    losses = []
-    for tile, tile_targets in _tiles(logits, targets):
-        tile_losses, gradients, slope = _softmax(tile, tile_targets, vocabulary, cap)
-        gradients.scatter_add_(1, tile_targets[:, None], gradients.new_full((len(tile), 1), -1))
-        if slope is not None:
-            gradients *= slope
-        if scale is not None:
-            gradients *= scale
-        tile.copy_(gradients)
-        losses.append(tile_losses)
-    return torch.cat(losses)
-
-
 def _in_chunks(
     features: Tensor,
     head: Tensor,
@@ -137,22 +94,29 @@ def _in_chunks(
 ) -> LossAndGradients:
     loss = scale.new_zeros(())
     d_features = features.new_zeros(features.shape)
-    sum_dtype = torch.float32 if len(features) > chunk else head.dtype
-    d_head = head.new_zeros(head.shape, dtype=sum_dtype)
+    d_head = None
     longest = LONGEST_SUM.get(head.device.type, len(head))
     cap = LogitCap(bound, curve)
     # Only fp16 needs the scale early. Otherwise it goes onto the far smaller features.
     early_scale, late_scale = (scale, 1) if head.dtype == torch.float16 else (None, scale)
     for rows, d_logits in _logit_chunks(features, head, chunk):
-        loss += _replace_by_gradients(d_logits, targets[rows], early_scale, vocabulary, cap).sum()
+        loss += replace_by_gradients(d_logits, targets[rows], early_scale, vocabulary, cap).sum()
         for d_part, head_part in zip(d_logits.split(longest, 1), head.split(longest)):
             d_features[rows].addmm_(d_part, head_part)
-        scaled_features = features[rows] * late_scale
-        if head.dtype == d_head.dtype:
-            d_head.addmm_(d_logits.T, scaled_features)
-        else:
-            d_head += d_logits.T @ scaled_features
-    return scale * loss, d_features.mul_(late_scale), d_head.to(head.dtype)
+        d_head = _add_head_gradient(d_head, d_logits, features[rows] * late_scale)
+    assert d_head is not None
+    return scale * loss, d_features.mul_(late_scale), d_head.to(head.dtype).contiguous()
+
+
+def _add_head_gradient(total: Tensor | None, d_logits: Tensor, features: Tensor) -> Tensor:
+    """The sum of several chunks is kept in fp32."""
+    if d_logits.dtype == torch.float32 and total is not None:
+        return total.addmm_(d_logits.T, features)
+    if d_logits.dtype == torch.bfloat16 and d_logits.is_cpu:
+        part = (features.T.contiguous() @ d_logits).T  # oneDNN is slow to transpose the logits
+    else:
+        part = d_logits.T @ features
+    return part if total is None else total.float().add_(part)
 
 
 # An operator of our own is one opaque node to torch.compile, which would otherwise unroll the loop.
