@@ -126,7 +126,8 @@ class GPT(nn.Module):
 """
 
 
-def test_a_folder_with_nanogpts_interface_is_a_peer_with_our_shape():
+def test_a_folder_with_nanogpts_interface_is_a_peer_with_our_shape(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("nano").mkdir()
     gptlab("bench", "tiny", "--vs=nano").refused("model.py", "transformers")
     Path("nano/model.py").write_text(NANO)
@@ -134,6 +135,7 @@ def test_a_folder_with_nanogpts_interface_is_a_peer_with_our_shape():
     with join_world(config.train) as world:
         peer = PeerTrainer(config, world, "nano")
         assert peer.step(1, batch, 1.0) > peer.step(2, batch, 1.0)
+    del sys.modules["model"]
     assert [tuple(weight.shape) for weight in peer.parameters] == [(320, 32)] * 2
 
 

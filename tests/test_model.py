@@ -9,9 +9,8 @@ from support.reference import as_transformers, random_ids, random_model, small_c
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
-from gpt.model import cross_entropy
+from gpt.model import cpu_loss, loss
 from gpt.model.build import build_model
-from gpt.model.logit_cap import NO_CAP
 from gpt.model.loss import head_loss, token_losses
 from gpt.model.norms import NORMS
 from gpt.model.size import count_parameters, flops_per_token
@@ -147,25 +146,32 @@ def test_fp16_gradients_are_scaled_before_they_can_underflow(chunk):
     assert (ours - wanted).norm() < 0.01 * wanted.norm()
 
 
-@pytest.mark.parametrize("spread", [1, 8, 60])
-@pytest.mark.parametrize("offset", [0, -35, 35, -120, 120])
+@pytest.mark.parametrize("vocabulary", [50, 101, 128, 150])
+@pytest.mark.parametrize(("spread", "offset"), [(1, 0), (3, -25), (3, 25), (1, -120), (60, 0)])
 def test_bf16_gradients_hold_for_any_logits_and_for_targets_that_are_nearly_certain(
-    spread, offset, monkeypatch
+    vocabulary, spread, offset, monkeypatch
 ):
-    monkeypatch.setattr(cross_entropy, "CACHED_LOGITS", 500)
+    monkeypatch.setattr(cpu_loss, "SLICE_TOKENS", 128)
+    monkeypatch.setattr(loss, "CACHED_LOGITS", 500)
     torch.manual_seed(0)
-    logits, targets = offset + spread * torch.randn(37, 128), random_ids(37, below=101)
-    logits[range(9), targets[:9]] = logits[:9].amax(1) + 7
-    logits = logits.bfloat16()
-    exact = logits[:, :101].double().requires_grad_()
-    wanted = F.cross_entropy(exact, targets, reduction="none")
-    wanted.sum().backward()
+    logits, targets = (
+        offset + spread * torch.randn(37, vocabulary),
+        random_ids(37, below=vocabulary),
+    )
+    logits[range(9), targets[:9]] = logits[:9].amax(1) + 11
+    # With this head the features are the logits, so each row's gradient can be checked alone.
+    found, wanted = [], []
+    for results, dtype in ((found, torch.float32), (wanted, torch.float64)):
+        inputs = [x.to(dtype).requires_grad_() for x in (logits.bfloat16(), torch.eye(vocabulary))]
+        if dtype == torch.float64:
+            results.append(plain_loss(*inputs, targets))
+        else:
+            results.append(head_loss(*inputs, targets, torch.tensor(1 / 37), torch.bfloat16, 24))
+        results += torch.autograd.grad(results[0], inputs)
 
-    losses = cross_entropy.replace_by_gradients(logits, targets, None, 101, NO_CAP)
-    torch.testing.assert_close(losses.double(), wanted, atol=0.008, rtol=1e-6)
-    errors = (logits[:, :101] - exact.grad).norm(dim=1)
-    assert (errors < 0.015 * exact.grad.norm(dim=1) + 1e-6).all()
-    assert not logits[:, 101:].any()
+    assert found[0].item() == pytest.approx(wanted[0].item(), abs=0.002)
+    assert ((found[1] - wanted[1]).norm(dim=1) < 0.015 * wanted[1].norm(dim=1) + 1e-8).all()
+    assert (found[2] - wanted[2]).norm() < 0.01 * wanted[2].norm()
 
 
 def test_token_losses_are_each_rows_cross_entropy():

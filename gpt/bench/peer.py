@@ -1,6 +1,7 @@
 """The peers: transformers' GPT-2 and nanoGPT's, trained as fast as their own options allow."""
 
-import runpy
+import importlib
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -35,8 +36,9 @@ class TransformersObjective(nn.Module):
 class NanoGPTObjective(nn.Module):
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__()
-        shape, nano = config.model, runpy.run_path(str(folder / "model.py"))
-        settings = nano["GPTConfig"](
+        sys.path.insert(0, str(folder))  # the process is the peer's own
+        shape, nano = config.model, importlib.import_module("model")
+        settings = nano.GPTConfig(
             block_size=shape.context_length,
             vocab_size=shape.vocab_size + -shape.vocab_size % ALIGNMENT,  # as nanoGPT pads its own
             n_layer=shape.n_layers,
@@ -45,7 +47,7 @@ class NanoGPTObjective(nn.Module):
             dropout=shape.drop_rate,
         )
         with library_output_to_stderr():
-            self.model = nano["GPT"](settings)
+            self.model = nano.GPT(settings)
         if not shape.tie_weights:
             self.model.lm_head.weight = nn.Parameter(self.model.lm_head.weight.detach().clone())
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpt.model.cross_entropy import replace_by_gradients, row_losses
+from gpt.model.cpu_loss import loss_by_slices
 from gpt.model.logit_cap import NO_CAP, LogitCap
 
 # Half-precision matrix products are much slower when a side is not a multiple of this.
@@ -20,6 +20,7 @@ ALIGNMENT = 64
 # The most terms that a matrix product may sum, by device. On M1 and M2 Macs, longer sums are
 # reported to read past their operands (pytorch issues 177116 and 195163).
 LONGEST_SUM = {"mps": 2**15 - ALIGNMENT}
+CACHED_LOGITS = 2**20  # that a CPU's thread takes through the softmax at once
 
 LossAndGradients = tuple[Tensor, Tensor, Tensor]
 """The loss, and its gradients for the features and for the head."""
@@ -46,10 +47,7 @@ def head_loss(
     """
     if longest := LONGEST_SUM.get(head.device.type):  # only chunks split the sum over V
         chunk = min(chunk or longest, longest)
-    padded = _padded(head, dtype)
-    return _FusedLoss.apply(
-        features.to(dtype), padded, targets, scale, len(head), chunk, cap.bound, cap.curve
-    )
+    return _FusedLoss.apply(features.to(dtype), head, targets, scale, chunk, cap.bound, cap.curve)
 
 
 @torch.no_grad()
@@ -62,8 +60,12 @@ def token_losses(
     cap: LogitCap = NO_CAP,
 ) -> Tensor:
     """The (N,) fp32 loss of each row."""
-    chunks = _logit_chunks(features.to(dtype), _padded(head, dtype), chunk)
-    return torch.cat([row_losses(logits, targets[rows], len(head), cap) for rows, logits in chunks])
+    padded, losses = _padded(head, dtype), []
+    for rows, chunk_targets in zip(features.to(dtype).split(chunk), targets.split(chunk)):
+        for tile, tile_targets in _tiles(rows @ padded.T, chunk_targets):
+            tile_losses, _, _ = _softmax(tile, tile_targets, len(head), cap)
+            losses.append(tile_losses)
+    return torch.cat(losses)
 
 
 def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
@@ -73,13 +75,51 @@ def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
     return F.pad(head.to(dtype), (0, 0, 0, -len(head) % ALIGNMENT))
 
 
-def _logit_chunks(features: Tensor, head: Tensor, chunk: int) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows and their logits, all in one buffer."""
-    buffer = features.new_empty(min(chunk, len(features)), len(head))
-    for start in range(0, len(features), chunk):
-        rows = slice(start, start + chunk)
-        part = features[rows]
-        yield rows, torch.mm(part, head.T, out=buffer[: len(part)])
+def _tiles(logits: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """On a CPU, a few rows at a time, so that their fp32 copy never leaves the cache."""
+    rows = len(logits)
+    if logits.is_cpu:
+        rows = torch.get_num_threads() * max(1, CACHED_LOGITS // logits.size(1))
+    return zip(logits.split(rows), targets.split(rows))
+
+
+def _softmax(
+    logits: Tensor, targets: Tensor, vocabulary: int, cap: LogitCap
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each row's loss and probabilities, and the slope of the cap. It may overwrite `logits`."""
+    logits = logits.float()
+    slope = cap.apply_in_place(logits)
+    logits[:, vocabulary:].fill_(-torch.inf)
+    # The target's own probability may underflow, and the highest one cannot.
+    behind = logits.amax(1) - logits.gather(1, targets[:, None])[:, 0]
+    in_place = logits if logits.is_cpu else None  # a GPU's kernel may not share its input
+    probabilities = torch.softmax(logits, 1, out=in_place)
+    return behind - probabilities.amax(1).log(), probabilities, slope
+
+
+def _by_softmax(
+    features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocabulary: int, cap: LogitCap
+) -> LossAndGradients:
+    """For one chunk, on any device and for any logits."""
+    # Only fp16 needs the scale early. Otherwise it goes onto the far smaller features.
+    is_fp16 = head.dtype == torch.float16
+    late_scale = 1 if is_fp16 else scale
+    logits, losses = features @ head.T, []
+    for tile, tile_targets in _tiles(logits, targets):
+        tile_losses, d_tile, slope = _softmax(tile, tile_targets, vocabulary, cap)
+        d_tile.scatter_add_(1, tile_targets[:, None], d_tile.new_full((len(tile), 1), -1))
+        if slope is not None:
+            d_tile *= slope
+        tile.copy_(d_tile.mul_(scale) if is_fp16 else d_tile)
+        losses.append(tile_losses)
+    d_logits = logits
+
+    d_features = features.new_zeros(features.shape)
+    longest = LONGEST_SUM.get(head.device.type, len(head))
+    for d_part, head_part in zip(d_logits.split(longest, 1), head.split(longest)):
+        d_features.addmm_(d_part, head_part)
+    d_head = d_logits.T @ (features * late_scale)
+    return scale * torch.cat(losses).sum(), d_features.mul_(late_scale), d_head.float()
 
 
 def _in_chunks(
@@ -92,31 +132,20 @@ def _in_chunks(
     bound: float | None,
     curve: str,
 ) -> LossAndGradients:
-    loss = scale.new_zeros(())
-    d_features = features.new_zeros(features.shape)
-    d_head = None
-    longest = LONGEST_SUM.get(head.device.type, len(head))
-    cap = LogitCap(bound, curve)
-    # Only fp16 needs the scale early. Otherwise it goes onto the far smaller features.
-    early_scale, late_scale = (scale, 1) if head.dtype == torch.float16 else (None, scale)
-    for rows, d_logits in _logit_chunks(features, head, chunk):
-        loss += replace_by_gradients(d_logits, targets[rows], early_scale, vocabulary, cap).sum()
-        for d_part, head_part in zip(d_logits.split(longest, 1), head.split(longest)):
-            d_features[rows].addmm_(d_part, head_part)
-        d_head = _add_head_gradient(d_head, d_logits, features[rows] * late_scale)
-    assert d_head is not None
-    return scale * loss, d_features.mul_(late_scale), d_head.to(head.dtype).contiguous()
+    def of_chunk(rows: slice) -> LossAndGradients:
+        inputs = features[rows], head, targets[rows], scale, vocabulary
+        has_shortcut = head.is_cpu and head.dtype == torch.bfloat16 and not bound
+        found = loss_by_slices(*inputs) if has_shortcut else None
+        return found or _by_softmax(*inputs, LogitCap(bound, curve))
 
-
-def _add_head_gradient(total: Tensor | None, d_logits: Tensor, features: Tensor) -> Tensor:
-    """The sum of several chunks is kept in fp32."""
-    if d_logits.dtype == torch.float32 and total is not None:
-        return total.addmm_(d_logits.T, features)
-    if d_logits.dtype == torch.bfloat16 and d_logits.is_cpu:
-        part = (features.T.contiguous() @ d_logits).T  # oneDNN is slow to transpose the logits
-    else:
-        part = d_logits.T @ features
-    return part if total is None else total.float().add_(part)
+    loss, first_d_features, d_head = of_chunk(slice(chunk))
+    d_features = [first_d_features]
+    for start in range(chunk, len(features), chunk):
+        chunk_loss, chunk_d_features, chunk_d_head = of_chunk(slice(start, start + chunk))
+        loss += chunk_loss
+        d_features.append(chunk_d_features)
+        d_head += chunk_d_head
+    return loss, torch.cat(d_features), d_head
 
 
 # An operator of our own is one opaque node to torch.compile, which would otherwise unroll the loop.
@@ -125,7 +154,11 @@ _operator = torch.library.custom_op("gptlab::chunked_loss", _in_chunks, mutates_
 
 @_operator.register_fake
 def _shapes(features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, *_: Any) -> Any:
-    return scale.new_empty(()), features.new_empty(features.shape), head.new_empty(head.shape)
+    return (
+        scale.new_empty(()),
+        features.new_empty(features.shape),
+        head.new_empty(head.shape, dtype=torch.float32),
+    )
 
 
 def _at_once(
@@ -152,18 +185,19 @@ def _at_once(
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        features, head, targets, scale, vocabulary, chunk, bound, curve = inputs
+        features, head, targets, scale, chunk, bound, curve = inputs
+        shared = features, _padded(head, features.dtype), targets, scale, len(head)
         if chunk:
             in_chunks = _operator if torch.compiler.is_compiling() else _in_chunks
-            loss, d_features, d_head = in_chunks(*inputs)
+            loss, d_features, d_head = in_chunks(*shared, chunk, bound, curve)
         else:
-            cap = LogitCap(bound, curve)
-            loss, d_features, d_head = _at_once(features, head, targets, scale, vocabulary, cap)
-        ctx.save_for_backward(d_features, d_head)
+            loss, d_features, d_head = _at_once(*shared, LogitCap(bound, curve))
+        ctx.save_for_backward(d_features, d_head[: len(head)])
         return loss
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         d_features, d_head = ctx.saved_tensors
+        d_head = d_head.float()
         d_head = d_head * d_loss if torch.compiler.is_compiling() else d_head.mul_(d_loss)
-        return d_features * d_loss, d_head, *[None] * 6
+        return d_features * d_loss, d_head, *[None] * 5
