@@ -10,7 +10,7 @@ ladder:
     model: {context_length: 512, emb_dim: 64, n_heads: 2, n_layers: 2}
     data: {dataset: builtin-gpt2, tokenizer: gpt2, test: {start: 10_000, tokens: 16_384}}
     train: {tokens: 153_600, batch_size: 2}
-seeds: [1, 2, 3, 4, 5, 6]
+seeds: [1, 2, 3, 4, 5]
 baseline: fp32
 arms:
   fp32: {train.precision: fp32}
