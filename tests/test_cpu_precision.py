@@ -1,6 +1,7 @@
 """`auto` on a CPU: bf16 where that is faster, and never a change in the middle of an experiment."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,10 @@ def test_it_trains_in_bf16_and_any_machine_repeats_its_test_loss(machine):
     train("bf16", train__precision="bf16").ok()
     train("fp32", train__precision="fp32").ok()
     assert (report("auto")["precision"], report("auto")["test_precision"]) == ("bf16", "fp32")
-    assert metrics("auto", "loss") == metrics("bf16", "loss") != metrics("fp32", "loss")
+    assert_same_run("auto", "bf16")
+    assert metrics("auto", "loss") != metrics("fp32", "loss")
+    gptlab("export", "auto", "--out", "out").ok()
+    assert "datasets --set train.precision=bf16" in Path("out/README.md").read_text()
     assert_close_runs("auto", "fp32", 0.01)
 
     machine(has_bf16=False)
@@ -103,6 +107,78 @@ def test_a_run_in_bf16_resumes_to_the_same_bytes_or_says_that_it_cannot(machine)
     assert "began in bf16" in train("moved").ok().err
     assert report("moved")["precision"] == "fp32"
     assert "began in bf16" in report("moved")["notes"][0]
+
+
+def test_a_resume_may_spell_out_what_auto_chose(machine):
+    machine(has_bf16=False)
+    train("unbroken").ok()
+    train("run", "--stop-after", 10).ok()
+    train("run", train__precision="bf16").refused("train.precision was auto and is now bf16")
+    train("run", train__precision="fp32").ok()
+    assert_same_run("run", "unbroken")
+
+
+FP32_PARTS = """
+import torch
+import gpt
+
+@gpt.register("feed_forward", "blend")
+class Blend(gpt.FeedForward):
+    def forward(self, x):
+        return torch.lerp(x, super().forward(x), 0.5)
+
+@gpt.register("positions", "angles")
+class Angles(torch.nn.Module):
+    def __init__(self, config, by_matmul: bool = True):
+        super().__init__()
+        self.rates, self.by_matmul = torch.linspace(0, 1, config.emb_dim)[None], by_matmul
+
+    def forward(self, x, positions):
+        column = positions.float()[..., None]
+        return x + (column @ self.rates if self.by_matmul else column * self.rates).sin()
+"""
+
+
+@pytest.fixture
+def fp32_parts(machine):
+    machine(has_bf16=True)
+    Path("parts.py").write_text(FP32_PARTS)
+    config = Path("tiny.yaml").read_text().replace("context_length: 16", "context_length: 64")
+    Path("tiny.yaml").write_text(config + "imports: [parts.py]\n")
+
+
+@pytest.mark.parametrize(
+    ("key", "part", "words"),
+    [
+        ("model__feed_forward", "blend", "fails in bf16"),
+        ("model__positions", "angles", "large constants"),
+        ("model__positions", "{name: angles, by_matmul: false}", None),
+    ],
+)
+def test_a_part_that_needs_fp32_gets_it(fp32_parts, key, part, words):
+    said = train("auto", **{key: part}).ok().err
+    train("explicit", **{key: part}, train__precision="fp32" if words else "bf16").ok()
+    assert_same_run("auto", "explicit")
+    assert words in said if words else not report("auto")["notes"]
+
+
+def test_the_dry_run_for_a_gpu_warns_of_such_a_part(fp32_parts):
+    settings = {"model__positions": "angles", "train__device": "cuda"}
+    assert "large constants" in train("run", "--dry-run", **settings).ok().err
+    assert not train("run", "--dry-run", **settings, train__precision="tf32").ok().err
+
+
+def test_one_arm_that_needs_fp32_decides_for_its_study(fp32_parts, started):
+    arms = "{a: {}, b: {model.feed_forward: blend}}"
+    studies.write(arms, seeds="[1]")
+    assert "in arm b" in studies.study().ok().err
+    assert precisions() == {"fp32"}
+
+    shutil.rmtree("out")
+    studies.write("{a: {}}", seeds="[1]")
+    studies.study().ok()
+    studies.write(arms, seeds="[1]")
+    studies.study().refused("began in bf16", "in arm b", "--out")
 
 
 def only_rank_zero_has_bf16():

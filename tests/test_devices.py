@@ -145,6 +145,13 @@ def test_the_shipped_config_for_one_card_is_the_reference_experiment(pretend):
     assert microbatch_size(config, 1, choose_device(config.train)) == 16
 
 
+def test_without_a_gpu_its_dry_run_plans_for_one_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    out = gptlab("train", "1gpu-24gb", "datasets", "--dry-run").ok().out
+    assert "hours on 1 × RTX 4090 (assumed)" in out
+    assert "nproc_per_node" not in out
+
+
 @pytest.mark.parametrize(("major", "has_kernel"), [(8, False), (9, True), (10, False)])
 def test_only_hopper_gets_the_grouped_kernel(major, has_kernel, monkeypatch):
     """A B200's gives an expert without tokens a wrong gradient."""

@@ -242,6 +242,10 @@ class TrainConfig(Section):
     """Also save at each of these steps, and keep those checkpoints."""
     device: Annotated[Literal["auto", "cuda", "mps", "cpu"], AnyCase, FREE] = "auto"
     """`cuda`, `mps` or `cpu`. `auto` takes the first that exists."""
+    assumed_gpu: Annotated[str, FREE] = "A100"
+    """The GPU that a dry run plans for, on a machine that has none."""
+    assumed_gpu_count: Annotated[Annotated[Count, Field(le=4096)], FREE] = 8
+    """How many of them."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
     """Of the matrix products. `auto` is the [fastest](performance.md#what-auto-chooses)."""
     compile: Annotated[Switch, FREE] = "auto"

@@ -123,6 +123,8 @@ def _training(
     absent = [kind for kind in (code.own_kinds if code else []) if kind not in NETWORK_KINDS]
     if absent:
         facts["Not included"] = f"the author's own {' and '.join(absent)}, which the recipe needs"
+    if report and "CPU" in report.device and run.config.train.precision == "auto":
+        early += f" --set train.precision={report.precision}"  # which differs from CPU to CPU
     early += " --trust-code" if "imports" in recipe else ""
     return [
         markdown.table(["Result", "Value"], [("Data", data), *facts.items()]),

@@ -25,8 +25,6 @@ class Manifest(Experiment):
     run_id: str
     step: int
     val_loss: float | None
-    precision: str = "fp32"
-    """What its steps were computed in. Before format 3, `auto` on a CPU always meant fp32."""
     sha256: dict[str, str] = Field(default_factory=dict)
 
     @property

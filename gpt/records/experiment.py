@@ -32,6 +32,9 @@ class Experiment(BaseModel):
     """The sequences in a microbatch, if a part's added loss makes the result depend on that."""
     start: Start | None = None
     """Format 1 has none."""
+    precision: str = "fp32"
+    """What its steps are computed in. Checkpoints before format 3 do not say, but on a CPU their
+    `auto` always meant fp32."""
 
     @property
     def tokens_before(self) -> int:
@@ -70,6 +73,8 @@ class Experiment(BaseModel):
                 if key not in old | new or (key in old and key in new and old[key] != new[key])
             }
             code = self.code.change_from(earlier.code)
+        if settings.get("train.precision") == ("auto", earlier.precision):
+            del settings["train.precision"]  # it only spells out what `auto` chose
         if self.start and earlier.start:  # they count by their values, whatever their name
             settings.pop("train.init_from", None)
             settings.pop("train.branch_from", None)

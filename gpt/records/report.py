@@ -52,7 +52,6 @@ class RunReport(Experiment):
     mfu: float | None
     device: str
     ranks: int
-    precision: str
     test_precision: str | None = None
     """Of the validation and test losses. Before format 3 it was always `precision`."""
     compiled: bool

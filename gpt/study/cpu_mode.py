@@ -1,8 +1,11 @@
 """One precision and one compile mode for all of a study's runs, so that its arms compare."""
 
+from gpt.console import say
 from gpt.errors import UserError
+from gpt.parts.checks.bf16 import bf16_obstacle
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.report import RunReport
+from gpt.study.design import Study
 from gpt.study.ledger import Ledger
 from gpt.training.devices import cpu
 from gpt.training.devices.cpu import CpuMode
@@ -19,24 +22,45 @@ def study_mode(ledger: Ledger, cores: int) -> CpuMode:
     begun = [record for record in records if record]
 
     precisions = {run.precision for run in begun if run.config.train.precision == "auto"}
-    if precisions == {"bf16"} and not cpu.has_bf16():
-        raise UserError(
-            f"The study in {ledger.study.out} began in bf16, which this CPU lacks, and runs in "
-            "fp32 would not compare with those. Carry on where it began, or choose another --out."
-        )
-    if precisions:
-        precision = "bf16" if precisions == {"bf16"} else "fp32"
+    if precisions == {"bf16"}:
+        precision = "bf16"
+        _check_bf16_still_works(ledger.study)
     else:
-        precision = cpu.fastest_precision(Plan.of(cell.config) for cell in ledger.study.cells)
+        precision = "fp32" if precisions else _fastest_precision(ledger.study)
 
     reports = [run for run in begun if isinstance(run, RunReport)]
     compiled = [report.compiled for report in reports if report.config.train.compile == "auto"]
-    return CpuMode(precision, any(compiled) if compiled else _compiling_pays(ledger, cores))
+    return CpuMode(precision, any(compiled) if compiled else _compiling_pays(ledger.study, cores))
 
 
-def _compiling_pays(ledger: Ledger, cores: int) -> bool:
+def _fastest_precision(study: Study) -> str:
+    precision = cpu.fastest_precision(Plan.of(cell.config) for cell in study.cells)
+    obstacle = _obstacle(study) if precision == "bf16" else None
+    if obstacle:
+        say(f"The study runs in fp32, which is slower: {obstacle}.")
+    return "fp32" if obstacle else precision
+
+
+def _check_bf16_still_works(study: Study) -> None:
+    obstacle = _obstacle(study) if cpu.has_bf16() else "this CPU lacks that"
+    if obstacle:
+        raise UserError(
+            f"The study in {study.out} began in bf16, but {obstacle}. Runs in fp32 would not "
+            "compare with its others. To start again in fp32, choose another --out."
+        )
+
+
+def _obstacle(study: Study) -> str | None:
+    for cell in study.cells:
+        obstacle = cell.config.train.precision == "auto" and bf16_obstacle(cell.config.model)
+        if obstacle:
+            return f"in arm {cell.name}, {obstacle}"
+    return None
+
+
+def _compiling_pays(study: Study, cores: int) -> bool:
     """Over the runs that are sure to be needed. Those of one arm share their kernels."""
-    study, saved = ledger.study, 0.0
+    saved = 0.0
     for rung in study.rungs.values():
         for cells in rung.values():
             tuning_runs = len(cells) * study.file.grid_seeds if len(cells) > 1 else 0

@@ -125,7 +125,6 @@ def _report(run: Run, launch: Launch, val_loss: float | None, tests: Tests | Non
         mfu=rate and world.device.mfu(rate * flops_per_token(run.config.model) / world.size),
         device=world.device.name,
         ranks=world.size,
-        precision=world.device.precision,
         test_precision=world.device.test_precision,
         compiled=world.device.compiled,
         microbatch_size=run.trainer.microbatch,

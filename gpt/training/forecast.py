@@ -15,7 +15,6 @@ from gpt.training.plan import Plan
 from gpt.training.preflight import lacks_its_gpu
 from gpt.training.rates import Rate, flops_per_step, known_rates, step_key
 
-ASSUMED_GPU, ASSUMED_GPUS = "A100", 8
 # The share of the peak that modded-nanogpt's optimization track reaches on A100s, and on H100s.
 # A GPU for which nobody has published one gets the lower.
 A100_MFU, OTHER_MFU = 0.5, 0.37
@@ -44,7 +43,8 @@ class Machine:
     def of(cls, config: Config, wanted_gpus: int = 1) -> "Machine":
         """This one, unless the config needs GPUs that it lacks."""
         if lacks_its_gpu(config):
-            return cls(ASSUMED_GPU, max(ASSUMED_GPUS, wanted_gpus), is_here=False)
+            count = max(config.train.assumed_gpu_count, wanted_gpus)
+            return cls(config.train.assumed_gpu, count, is_here=False)
         device = choose_device(config.train)
         if device.target.type == "cpu":
             return cls(None, torch.get_num_threads())

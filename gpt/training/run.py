@@ -128,6 +128,7 @@ def _open_job(recipe: Recipe, source: Checkout, datasets: Path, world: World, be
     data = recipe.open_data(datasets)
     microbatch = microbatch_size(recipe.config, world.size, world.device)
     experiment = experiment_of(recipe, data, record, microbatch)
+    experiment.precision = world.device.precision
     for remark in check_branch(experiment, recipe.code, recipe.trunk) if recipe.trunk else ():
         world.say(remark)
     snapshot = take_snapshot(recipe.code, source)
@@ -163,7 +164,9 @@ def _attempt(
         world.say(f"{'Resuming from' if is_resumed else 'Branching at'} step {len(history):,}")
     if len(history) < last_step:
         if world.device.compiled:
-            world.say("Compiling, and checking the compiled gradients. That takes a minute or two")
+            world.say(
+                "Compiling, and checking the compiled gradients. That can take a minute or two"
+            )
             batch = data.batch(1, config, trainer.rows)
             is_trained = bool(point or config.train.init_from)
             check_gradients(trainer, torch.from_numpy(batch), is_trained=is_trained)

@@ -14,6 +14,7 @@ from gpt.model.build import construct
 from gpt.model.registry import factory_of, is_ours
 from gpt.model.size import has_only_our_parts
 from gpt.parts.checks import check_model
+from gpt.parts.checks.bf16 import bf16_obstacle
 from gpt.parts.checks.traits import depends_on_microbatch, unzeroed_parts
 from gpt.parts.code import Code
 from gpt.parts.extract import extract, numbers_by_function
@@ -49,7 +50,7 @@ def check_parts(config: Config) -> list[str]:
         )
     if not is_ours("optimizer", config.train.optimizer):
         _check_optimizer(config)
-    return [
+    return _half_precision_warnings(config) + [
         f"{part} has no layer named `out`, so none of its layers starts "
         f"{'at zero' if config.model.zero_init else 'smaller'} as the shipped ones' do. Name the "
         "layers that write to the residual stream in its `output_layers`."
@@ -101,6 +102,16 @@ def _no_deeper_than_needed(config: Config) -> Config:
         return config
     layers = min(config.model.n_layers, CHECKED_LAYERS)
     return config.model_copy(update={"model": config.model.model_copy(update={"n_layers": layers})})
+
+
+def _half_precision_warnings(config: Config) -> list[str]:
+    """A CPU falls back on fp32. For a GPU the trial is only a hint, as its autocast differs."""
+    device = config.train.device
+    is_for_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
+    obstacle = is_for_gpu and config.train.precision == "auto" and bf16_obstacle(config.model)
+    if not obstacle:
+        return []
+    return [f"A GPU trains in half precision. Tried in that way on the CPU, {obstacle}."]
 
 
 def _check_schedule(config: Config) -> None:

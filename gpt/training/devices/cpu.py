@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gpt.parts.checks.bf16 import bf16_obstacle
 from gpt.training.plan import Plan
 
 # A study sets this for its runs, so that they all compute alike.
@@ -28,6 +29,8 @@ ONEDNN_WIDTH = 256
 class CpuMode:
     precision: str = "fp32"
     compiled: bool = False
+    note: str | None = None
+    """Why the precision is not the fastest."""
 
     def as_environment(self) -> dict[str, str]:
         return {STUDY_MODE: f"{self.precision} {'compiled' if self.compiled else 'eager'}"}
@@ -61,7 +64,11 @@ def seconds_saved_by_compiling(plan: Plan, cores: int, runs: int = 1) -> float:
 
 
 def fastest_mode(plan: Plan, cores: int) -> CpuMode:
-    return CpuMode(fastest_precision([plan]), seconds_saved_by_compiling(plan, cores) > 0)
+    precision, compiled = fastest_precision([plan]), seconds_saved_by_compiling(plan, cores) > 0
+    obstacle = bf16_obstacle(plan.model) if precision == "bf16" else None
+    if obstacle:
+        return CpuMode("fp32", compiled, f"Training in fp32, which is slower: {obstacle}.")
+    return CpuMode(precision, compiled)
 
 
 def choose_fp32_matmuls(width: int) -> None:

@@ -46,8 +46,6 @@ class Device:
     asked_loss_chunk: int | None = None
     notes: tuple[str, ...] = ()
     """What the user should know about automatic choices."""
-    tests_in_fp32: bool = False
-    """Where the CPU's make chose the precision, it must have no say in a held-out loss."""
 
     def with_note(self, note: str) -> "Device":
         return replace(self, notes=(*self.notes, note))
@@ -69,8 +67,8 @@ class Device:
 
     @property
     def test_precision(self) -> str:
-        """Of validation and test losses."""
-        return "fp32" if self.tests_in_fp32 or self.precision == "tf32" else self.precision
+        """Of validation and test losses. The make of a CPU must have no say in them."""
+        return "fp32" if self.target.type == "cpu" or self.precision == "tf32" else self.precision
 
     @property
     def is_cuda(self) -> bool:
@@ -139,11 +137,11 @@ def choose_device(
     is_cpu = target.type == "cpu"
     pays = cpu_mode.compiled if is_cpu else target.type == "cuda"
     compiled = pays if config.compile == "auto" else config.compile
-    is_auto_on_cpu = is_cpu and config.precision == "auto"
-    precision = cpu_mode.precision if is_auto_on_cpu else _precision(config.precision, target)
-    device = Device(
-        target, _name(target), precision, compiled, config.loss_chunk, tuple(notes), is_auto_on_cpu
-    )
+    precision = _precision(config.precision, target)
+    if is_cpu and config.precision == "auto":
+        precision = cpu_mode.precision
+        notes += [cpu_mode.note] if cpu_mode.note else []
+    device = Device(target, _name(target), precision, compiled, config.loss_chunk, tuple(notes))
     if compiled and (obstacle := compile_obstacle(target)):
         if config.compile is True:
             raise UserError(f"train.compile is true, but {obstacle}, or set train.compile=false.")

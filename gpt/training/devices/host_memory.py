@@ -12,6 +12,9 @@ TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4
 USUAL_OPTIONS = {TRIM_THRESHOLD: 2**26, MMAP_THRESHOLD: 2**25, MMAP_MAX: 2**16}
 
 
+_is_keeping = False
+
+
 def use_huge_pages() -> None:
     """Large tensors on the host then cost 512 times fewer page faults."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
@@ -20,16 +23,20 @@ def use_huge_pages() -> None:
 
 def keep_freed_memory() -> None:
     """malloc would hand each large tensor back to Linux, which clears it for the next step."""
+    global _is_keeping
     if libc := _glibc():
         libc.mallopt(MMAP_MAX, 0)
         libc.mallopt(TRIM_THRESHOLD, -1)
+        _is_keeping = True
 
 
 def stop_keeping_freed_memory() -> None:
-    if libc := _glibc():
+    global _is_keeping
+    if _is_keeping and (libc := _glibc()):
         for option, value in USUAL_OPTIONS.items():
             libc.mallopt(option, value)
-    release_freed_memory()
+        libc.malloc_trim(0)
+        _is_keeping = False
 
 
 def release_freed_memory() -> None:

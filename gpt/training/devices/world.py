@@ -55,7 +55,8 @@ class World:
         mode = self.gather(CpuMode.from_environment() or cpu.fastest_mode(plan, cores))[0]
         wanted = next(filter(None, self.gather(began_in)), mode.precision)
         has_bf16 = all(self.gather(cpu.has_bf16()))
-        mode = replace(mode, precision="bf16" if wanted == "bf16" and has_bf16 else "fp32")
+        precision = "bf16" if wanted == "bf16" and has_bf16 else "fp32"
+        mode = CpuMode(precision, mode.compiled, mode.note if precision == "fp32" else None)
         device = choose_device(plan.train, self.local_rank, self.size, mode)
         if began_in == "bf16" and device.precision == "fp32":
             device = device.with_note("The run began in bf16, and carries on in fp32 on this CPU.")

@@ -213,11 +213,7 @@ def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
     is_good = run.watch.is_healthy and not run.watch.is_hopeless(run.val_loss or 0)
     if has_finite_weights(run.trainer) if is_leaving else is_good:
         manifest = Manifest(
-            **dict(run.experiment),
-            run_id=run.id,
-            step=run.step,
-            val_loss=run.val_loss,
-            precision=run.trainer.device.precision,
+            **dict(run.experiment), run_id=run.id, step=run.step, val_loss=run.val_loss
         )
         bad_since = run.watch.bad_since or (run.step + 1 if is_good else run.step)
         run.writer.save(run.trainer, manifest, run.history, bad_since - 1)
