@@ -13,6 +13,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(cpu_attention, "IS_FASTER_HERE", True)
     monkeypatch.setattr(cpu_attention, "BLOCK_QUERIES", 8)
     monkeypatch.setattr(cpu_attention, "BLOCK_SCORES", 400)
+    monkeypatch.setattr(cpu_attention, "LONGEST_STORED", 30)
     monkeypatch.setattr(cpu_attention.F, "scaled_dot_product_attention", None)
 
 

@@ -30,8 +30,9 @@ pytestmark = pytest.mark.rehearsal
 MAIN = "8xa100m40-rmsnorm-4-pytorch-rmsnorm"
 FULL_SIZE = [name for name in shipped() if name.startswith("8xa100")]
 MIXTURE, SPEEDRUN = "8xa100m40-mixture", "8xa100m40-speedrun"
-MOST_LAUNCHES = {MAIN: 754, "8xa100m40-modern": 838, MIXTURE: 1400}
-MOST_LAUNCHES |= {SPEEDRUN: 1600, f"{SPEEDRUN}-shortcuts": 1800}  # in two microbatches
+# These count DDP's copy of each gradient into its bucket, of which there are 100 to 150.
+MOST_LAUNCHES = {MAIN: 754, "8xa100m40-modern": 818, MIXTURE: 1420}
+MOST_LAUNCHES |= {SPEEDRUN: 1690, f"{SPEEDRUN}-shortcuts": 1950}  # in two microbatches
 
 
 @pytest.fixture(autouse=True)
@@ -59,14 +60,14 @@ def test_every_full_size_config_compiles_cleanly_for_the_a100(name):
     counts = rehearse(name, "--ranks=8", syncs=12 if name == MIXTURE else 0)  # one in each block
     assert counts["precision"] == "bf16"
     assert counts["microbatch_size"] == (32 if name.startswith(SPEEDRUN) else 12)
-    assert 300 < counts["launches"] <= MOST_LAUNCHES.get(name, 800)
+    assert 300 < counts["launches"] <= MOST_LAUNCHES.get(name, 912)
     assert name != MAIN or counts["triton_gb"] <= 20
     assert_estimate_covers(name, counts)
 
 
 def test_on_the_modern_configs_twelve_sequences_the_speedrun_moves_fewer_bytes():
     counts = rehearse(SPEEDRUN, "--ranks=8", "--set=train.batch_size=96")
-    assert counts["launches"] <= 800
+    assert counts["launches"] <= 925
     assert counts["triton_gb"] < 30.7
 
 

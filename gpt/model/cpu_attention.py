@@ -1,12 +1,13 @@
 """Causal attention in bf16, for CPUs that have AVX512-BF16 and no AMX.
 
 PyTorch's fused kernel does not use those instructions. Plain batched matmuls do, and are several
-times as fast. Like that kernel, this takes a block of queries at a time, skips the keys that come
-after them, and computes the probabilities again in the backward pass instead of storing them.
+times as fast. Like that kernel, this takes a block of queries at a time, and skips the keys that
+come after them.
 
 Shapes: N heads over the whole batch, T tokens, D channels in a head.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,9 @@ from torch.nn import functional as F
 
 IS_FASTER_HERE = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 BLOCK_QUERIES = 256
-BLOCK_SCORES = 2**20  # for each thread, so that a block stays in the cache
+BLOCK_SCORES = 2**21  # so that a block stays in the cache
+# The probabilities grow with the square of T. Past this, the backward pass computes them again.
+LONGEST_STORED = 1024
 
 
 def scaled_dot_product_attention(
@@ -42,20 +45,28 @@ Rows = tuple[slice, slice]
 """Some heads, and some of their tokens."""
 
 
-def _blocks(q: Tensor, k: Tensor, scale: float) -> Iterator[tuple[Rows, Rows, Tensor]]:
-    """Yield a block of queries, the keys that they can see, and their probabilities."""
+def _blocks(q: Tensor) -> Iterator[tuple[Rows, Rows]]:
+    """Yield a block of queries, and the keys that they can see."""
     count, length, _ = q.shape
     size = min(length, BLOCK_QUERIES)
-    group = torch.get_num_threads() * max(1, BLOCK_SCORES // (size * length))
-    future = q.new_full((size, size), -torch.inf).triu(1)
+    group = max(1, BLOCK_SCORES // (size * length))
     for first_head in range(0, count, group):
         heads = slice(first_head, first_head + group)
         for start in range(0, length, size):
-            stop = min(start + size, length)
-            queries, keys = (heads, slice(start, stop)), (heads, slice(stop))
-            scores = _scaled_bmm(q[queries], k[keys].mT, scale)
-            scores[..., start:].add_(future[: stop - start, : stop - start])
-            yield queries, keys, torch.softmax(scores, -1, out=scores)
+            yield (heads, slice(start, start + size)), (heads, slice(start + size))
+
+
+def _probabilities(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """The queries are those of the last keys."""
+    count = q.size(1)
+    scores = _scaled_bmm(q, k.mT, scale)
+    scores[..., -count:].add_(_causal_mask(count))
+    return torch.softmax(scores, -1, out=scores)
+
+
+@functools.lru_cache(4)
+def _causal_mask(size: int) -> Tensor:
+    return torch.full((size, size), -torch.inf, dtype=torch.bfloat16).triu(1)
 
 
 def _scaled_bmm(left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -63,18 +74,29 @@ def _scaled_bmm(left: Tensor, right: Tensor, scale: float) -> Tensor:
     return result.baddbmm_(left, right, beta=0, alpha=scale)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    mixed = v.new_empty(v.shape)
-    for queries, keys, probabilities in _blocks(q, k, scale):
+def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> list[Tensor]:
+    """The result, and then any probabilities that are stored."""
+    mixed, stored = v.new_empty(v.shape), []
+    for queries, keys in _blocks(q):
+        probabilities = _probabilities(q[queries], k[keys], scale)
         mixed[queries] = probabilities.bmm(v[keys])
-    return mixed
+        if q.size(1) <= LONGEST_STORED:
+            stored.append(probabilities)
+    return [mixed, *stored]
+
+
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, scale: float) -> list[Tensor]:
+    blocks = _blocks(q) if q.size(1) <= LONGEST_STORED else ()
+    stored = [q.new_empty(*q[queries].shape[:2], k[keys].size(1)) for queries, keys in blocks]
+    return [v.new_empty(v.shape), *stored]
 
 
 def _backward(
-    d_mixed: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float
+    d_mixed: Tensor, q: Tensor, k: Tensor, v: Tensor, stored: list[Tensor], scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_q, d_k, d_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    for queries, keys, probabilities in _blocks(q, k, scale):
+    for number, (queries, keys) in enumerate(_blocks(q)):
+        probabilities = stored[number] if stored else _probabilities(q[queries], k[keys], scale)
         d_probabilities = _scaled_bmm(d_mixed[queries], v[keys].mT, scale)
         d_scores = torch._softmax_backward_data(d_probabilities, probabilities, -1, q.dtype)
         d_q[queries] = d_scores.bmm(k[keys])
@@ -86,20 +108,21 @@ def _backward(
 # To torch.compile these are opaque, so it does not unroll their loops.
 _forward_operator = torch.library.custom_op("gptlab::attention", _forward, mutates_args=())
 _backward_operator = torch.library.custom_op("gptlab::d_attention", _backward, mutates_args=())
-_forward_operator.register_fake(lambda q, k, v, _: v.new_empty(v.shape))
+_forward_operator.register_fake(_forward_shapes)
 _backward_operator.register_fake(lambda _, *qkv: tuple(x.new_empty(x.shape) for x in qkv[:3]))
 
 
 class _CausalAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(q, k, v)
-        ctx.scale = scale
         forward = _forward_operator if torch.compiler.is_compiling() else _forward
-        return forward(q, k, v, scale)
+        mixed, *stored = forward(q, k, v, scale)
+        ctx.save_for_backward(q, k, v, *stored)
+        ctx.scale = scale
+        return mixed
 
     @staticmethod
     def backward(ctx: Any, d_mixed: Tensor) -> tuple[Tensor | None, ...]:
         backward = _backward_operator if torch.compiler.is_compiling() else _backward
-        q, k, v = ctx.saved_tensors
-        return *backward(d_mixed.contiguous(), q, k, v, ctx.scale), None
+        q, k, v, *stored = ctx.saved_tensors
+        return *backward(d_mixed.contiguous(), q, k, v, stored, ctx.scale), None
