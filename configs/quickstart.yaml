@@ -1,4 +1,4 @@
-# A small byte-level model on built-in text: about a minute on two cores.
+# A small byte-level model on built-in text: under a minute on two cores.
 model:
   context_length: 64
   emb_dim: 128

@@ -61,8 +61,10 @@ def token_losses(
 ) -> Tensor:
     """The (N,) fp32 loss of each row."""
     padded, losses = _padded(head, dtype), []
+    buffer = padded.new_empty(min(chunk, len(features)), len(padded))
     for rows, chunk_targets in zip(features.to(dtype).split(chunk), targets.split(chunk)):
-        for tile, tile_targets in _tiles(rows @ padded.T, chunk_targets):
+        logits = torch.mm(rows, padded.T, out=buffer[: len(rows)])
+        for tile, tile_targets in _tiles(logits, chunk_targets):
             tile_losses, _, _ = _softmax(tile, tile_targets, len(head), cap)
             losses.append(tile_losses)
     return torch.cat(losses)

@@ -153,8 +153,6 @@ def open_device(config: TrainConfig, local_rank: int = 0, ranks: int = 1) -> Dev
     """Choose the device, and set this process up for it."""
     host_memory.use_huge_pages()
     device = choose_device(config, local_rank, ranks)
-    if device.target.type == "cpu":
-        host_memory.keep_freed_memory()
     if device.is_cuda:
         torch.cuda.set_device(device.target)
         has_tf32 = device.precision != "fp32"

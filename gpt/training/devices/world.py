@@ -24,7 +24,7 @@ from torch import distributed as dist
 from gpt.config import TrainConfig
 from gpt.console import library_output_to_stderr, say
 from gpt.errors import RankLostError, UserError, first_line
-from gpt.training.devices import cpu
+from gpt.training.devices import cpu, host_memory
 from gpt.training.devices.cpu import CpuMode
 from gpt.training.devices.device import Device, choose_device, open_device
 from gpt.training.plan import Plan
@@ -61,6 +61,8 @@ class World:
         if began_in == "bf16" and device.precision == "fp32":
             device = device.with_note("The run began in bf16, and carries on in fp32 on this CPU.")
         device.tune_for(plan.model)
+        if device.target.type == "cpu":
+            host_memory.keep_freed_memory()
         if not all(self.gather(device.compiled)) and device.compiled:
             device = device.eager("another machine cannot compile")
         return replace(self, device=device)
