@@ -78,7 +78,8 @@ def test_the_card_tells_the_run_and_nothing_private(workspace, monkeypatch):
 def test_the_cards_command_reproduces_the_run():
     train("run").ok()
     gptlab("export", "run", "--out", "out").ok()
-    assert "ddp_train.py recipe.yaml datasets\n" in Path("out/README.md").read_text()
+    command = "ddp_train.py recipe.yaml datasets --set train.precision=fp32\n"
+    assert command in Path("out/README.md").read_text()
     gptlab("train", "out/recipe.yaml", "datasets").ok()
     assert_same_run("runs/recipe", "run")
 
