@@ -16,6 +16,7 @@ from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
 from gpt.records.experiment import LOCAL_DATASET, Experiment
+from gpt.records.identity import CodeRecord
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.ancestry import own_ancestor
@@ -56,9 +57,11 @@ def train(
 ) -> RunReport:
     began, source = time.monotonic(), checkout()
     recipe = _resolve(settings, datasets, folder, world, trust_code)
+    # Before the matmuls are tuned, so that it rounds as it does in a study's own check.
+    record = world.agree(lambda: describe_code(recipe.config, recipe.code, source))
     world = world.for_run(Plan.of(recipe.config), _earlier_precision(folder, recipe))
     fetch_while_compiling(recipe.config, datasets, world)
-    job = world.agree(lambda: _open_job(recipe, source, datasets, world, began))
+    job = world.agree(lambda: _open_job(recipe, record, source, datasets, world, began))
     config = job.experiment.config
     _check_machines_agree(job.experiment, world)
     if report := finished_report(folder, job.experiment, world):
@@ -123,8 +126,9 @@ def _earlier_precision(folder: RunFolder, recipe: Recipe) -> str | None:
     return earlier.precision if earlier else None
 
 
-def _open_job(recipe: Recipe, source: Checkout, datasets: Path, world: World, began: float) -> Job:
-    record = describe_code(recipe.config, recipe.code, source)
+def _open_job(
+    recipe: Recipe, record: CodeRecord, source: Checkout, datasets: Path, world: World, began: float
+) -> Job:
     data = recipe.open_data(datasets)
     microbatch = microbatch_size(recipe.config, world.size, world.device)
     experiment = experiment_of(recipe, data, record, microbatch)
