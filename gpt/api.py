@@ -41,6 +41,7 @@ def train(
     overrides: Overrides = None,
     stop_after: int | None = None,
     trust_code: bool = False,
+    accept_code_change: bool = False,
 ) -> RunReport:
     """Train a model, or carry on training it. A run that diverges says so in its `status`."""
     if isinstance(config, str | Path):
@@ -54,7 +55,13 @@ def train(
     check_name((folder := RunFolder(Path(run_dir))).path)
     with passing_signals_on(), own_settings(), join_world(build_config(settings).train) as world:
         return run.train(
-            settings, Path(datasets), folder, world, stop_after=stop_after, trust_code=trust_code
+            settings,
+            Path(datasets),
+            folder,
+            world,
+            stop_after=stop_after,
+            trust_code=trust_code,
+            accept_code_change=accept_code_change,
         )
 
 
@@ -104,12 +111,15 @@ def run_study(
     nproc_per_node: int = 1,
     parallel: int = 1,
     trust_code: bool = False,
+    accept_code_change: bool = False,
 ) -> StudyResult:
     """Run what is missing of a study. `is_finished` is false if a run crashed."""
     check_name(folder := Path(out or Path("studies", name_of(str(study), STUDIES))))
     with passing_signals_on(), own_settings():
         design = load_study(str(study), folder, _settings(overrides), trust_code=trust_code)
-        return study_run.run_study(design, Path(datasets), nproc_per_node, parallel)
+        return study_run.run_study(
+            design, Path(datasets), nproc_per_node, parallel, accept_code_change
+        )
 
 
 def _settings(overrides: Overrides) -> list[Setting]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 SECONDS_BETWEEN_LINES = 5.0
+STDERR = 2  # its descriptor
 
 Progress = Callable[[float, str], None]
 """Called with the amount of work done and a line that describes it."""
@@ -20,10 +21,10 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def library_output_to_stderr() -> Iterator[None]:
+def library_output_to(descriptor: int) -> Iterator[None]:
     """gloo and NCCL greet us on stdout, which --json keeps for itself."""
     stdout = os.dup(1)
-    os.dup2(2, 1)
+    os.dup2(descriptor, 1)
     try:
         yield
     finally:

@@ -10,12 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.numpy import load_file
+from safetensors.torch import save_file
 from support.processes import ROOT, Command, Forked, gptlab
 from support.reference import random_ids
 from support.runs import assert_same_run, report, snapshot, train, train_args
 
 import gpt
 from gpt.model.transformer import Block
+from gpt.parts import provenance
+from gpt.study.launch import Launcher
 
 pytestmark = pytest.mark.usefixtures("zoo")
 
@@ -35,54 +38,140 @@ def edit(old, new, file="zoo.py"):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new"),
     [
-        ("x / (size + self.eps)", "x / (size + self.eps).sqrt()", "the model"),
-        ("x / (size + self.eps)", "x / (size + self.eps * self.eps)", "the model"),
-        ("torch.ones(width))", "torch.full((width,), 1.001))", "the init"),
-        ("torch.ones(width))", "torch.ones(width), requires_grad=False)", "the gradient"),
-        ("x / (size + self.eps)", "x / (size.detach() + self.eps)", "the gradient"),
-        (
-            "self.act(self.up(x))",
-            "F.dropout(self.act(self.up(x)), 0.1, self.training)",
-            "the model",
-        ),
-        ("result.square().mean()", "result.abs().mean()", "the model"),
-        ("nn.init.orthogonal_(", "nn.init.xavier_normal_(", "the init"),
-        ('sum(state["recent"])', 'state["recent"][-1]', "the optimizer"),
-        (
-            "math.sqrt(self.start / step))",
-            "math.sqrt(self.start / step) * (step < steps))",
-            "schedule",
-        ),
-        ("1e-3).to(", "1.0001e-3).to(", "a number"),
-        ("power: float = 1.0", "power: float = 2.0", "model.norm_type.power was 1.0"),
+        ("x / (size + self.eps)", "x / (size.detach() + self.eps)"),
+        ("result.square().mean()", "result.abs().mean()"),
+        ("nn.init.orthogonal_(", "nn.init.xavier_normal_("),
+        ("self.value = 0.0", "self.value = 0.5"),  # in a class that the optimizer uses
+        ("self.count += 1", "self.count += 1 if self.count < 10**6 else 2"),  # acts only late
+        ("p.grad > 1e-3", "p.grad >= 1e-3"),
+        ("power: float = 1.0", "power: float = 2.0"),
+        ("import math", "import numpy as math"),
+        ("class Average:", "LpNorm.note = 'patched'\nclass Average:"),
+        ("SECRET_IDEA =", "torch.set_flush_denormal(False)\nSECRET_IDEA ="),
     ],
 )
-def test_an_edit_that_changes_the_run_is_refused(old, new, words):
+def test_an_edit_to_what_a_run_can_reach_is_refused_with_its_diff(old, new):
     train("run", "--stop-after", 2, **OWN).ok()
     before = snapshot("run")
     edit(old, new)
-    train("run", **OWN).refused(words, "zoo.py", "--run-dir")
+    message = train("run", **OWN).refused("zoo.py", "--accept-code-change", "--run-dir").err
+    added = "".join(line for line in message.splitlines() if line.startswith("+"))
+    wanted = new.partition("\n")[0].replace("1e-3", "0.001").replace(" ", "")
+    assert wanted in added.replace(" ", "")
+    train("run", "--dry-run", **OWN).refused("zoo.py")
     assert snapshot("run") == before
 
 
 def test_edits_that_change_nothing_are_no_obstacle():
     train("unbroken", **OWN).ok()
     train("run", "--stop-after", 2, **OWN).ok()
-    edit("import gpt\n", "import gpt\n# A note.\nclass Unrelated(nn.Module): size = 3\n")
+    edit("import gpt\n", "import gpt\nimport os\n# A note.\nclass Unrelated(nn.Module): size = 3\n")
     edit("1234.5", "99")
     edit(
         "return x / (size + self.eps) * self.weight",
-        "y = x / (self.eps + size)\n        return self.weight * y",
+        '"""Why."""\n        return (x/(size+self.eps))*self.weight',
     )
-    edit("power: float = 1.0", "power: float = 1.0, later: int = 3")
-    edit('gpt.log_metric("layer", self.layer)', 'gpt.log_metric("top", x.max())')
+    edit("With state of every kind", "With all kinds of state")
+    edit('gpt.log_metric("layer", self.layer)', 'if self.training: gpt.log_metric("top", x.max())')
     train("run", **OWN).ok()
     assert_same_run("run", "unbroken")
     assert Path("run/code/zoo.py").read_bytes() == Path("zoo.py").read_bytes()
+    Path("zoo.py").rename("ideas.py")
+    edit("zoo.py", "ideas.py", "tiny.yaml")
     spelt_out = OWN | {"model__norm_type": "{name: lp, power: 1}"}
     assert "is finished" in train("unbroken", **spelt_out).ok().err
+
+
+def test_an_accepted_change_keeps_both_versions_and_is_told():
+    original = Path("zoo.py").read_text()
+    for name in ("run", "unchanged"):
+        train(name, "--stop-after", 4, **OWN).ok()
+    train("unchanged", **OWN).ok()
+    edit("(0.9, 0.99)", "(0.9, 0.5)")  # which the optimizer's saved groups must not undo
+    train("run", "--accept-code-change", "--stop-after", 8, **OWN).ok()
+    train("run", **OWN).ok()
+
+    assert report("run")["test_loss"] != report("unchanged")["test_loss"]
+    assert report("run")["code_changes"] == [{"step": 4, "names": ["zoo.py"]}]
+    assert Path("run/earlier-code/step-00000004/zoo.py").read_text() == original
+    assert Path("run/code/zoo.py").read_text() == Path("zoo.py").read_text()
+    gptlab("export", "run", "--out", "out").ok()
+    assert "zoo.py after step 4" in Path("run/report.md").read_text()
+    assert "the code after step 4" in Path("out/README.md").read_text()
+
+    before = snapshot("unchanged")
+    train("unchanged", **OWN).refused("zoo.py")
+    assert "from before the change" in train("unchanged", "--accept-code-change", **OWN).ok().err
+    assert snapshot("unchanged") == before
+
+
+def test_a_branch_may_have_another_schedule_but_no_other_code():
+    train("run", "--stop-after", 4, **OWN).ok()
+    edit("self.start / step", "2 * self.start / step")
+    train("one", "--stop-after", 5, train__branch_from="run", **OWN).ok()
+    edit("self.count += 1", "self.count += 2")
+    for words in ([], ["--dry-run"]):
+        train("two", *words, train__branch_from="run", **OWN).refused("self.count += 2")
+
+
+READER = """
+import json, os, pathlib, sys
+import numpy, safetensors.torch, torch, gpt
+sys.path.insert(0, os.path.abspath("elsewhere"))
+{top}
+UNUSED = pathlib.Path("unused.txt").read_text()
+
+@gpt.register("schedule", "read")
+class Read:
+    def __init__(self, config, path: str = ""):
+        self.path = path
+    def __call__(self, step, steps):
+        with open("log.txt", "a") as log:
+            log.write("asked")
+        return float({value})
+"""
+
+
+@pytest.mark.parametrize(
+    ("top", "value", "name"),
+    [
+        ("RATE = json.load(open('rate.txt'))", "RATE", "rate.txt"),
+        ("", "numpy.loadtxt(self.path)", "rate.txt"),
+        ("", "(pathlib.Path(__file__).parent / 'rate.txt').read_text()", "rate.txt"),
+        ("", "safetensors.torch.load_file('rate.safetensors')['rate']", "rate.safetensors"),
+        ("RATE = os.environ.get('MY_RATE', 1)", "RATE", "$MY_RATE"),
+        ("import rate_module", "rate_module.RATE", "rate_module.py"),
+    ],
+)
+def test_what_a_part_reads_is_part_of_its_run(top, value, name, monkeypatch):
+    def set_rate(rate):
+        Path("rate.txt").write_text(str(rate))
+        save_file({"rate": torch.tensor(rate)}, "rate.safetensors")
+        monkeypatch.setenv("MY_RATE", str(rate))
+        Path("elsewhere/rate_module.py").write_text(f"RATE = {rate}")
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("elsewhere").mkdir()
+    Path("unused.txt").write_text("one")
+    Path("zoo.py").write_text(READER.format(top=top, value=value))
+    set_rate(0.5)
+    chosen = {"train__schedule": "{name: read, path: rate.txt}"}
+    train("run", "--stop-after", 2, **chosen).ok()
+    Path("unused.txt").write_text("two")
+    train("run", "--stop-after", 3, **chosen).ok()
+    set_rate(0.25)
+    train("run", **chosen).refused(name, "has changed")
+
+
+def test_a_file_that_is_first_read_late_in_a_run_counts_too():
+    edit("self.count += 1", "self.count += int(open('late.txt').read()) if self.count > 7 else 1")
+    Path("late.txt").write_text("1")
+    train("run", "--stop-after", 12, **OWN).ok()
+    train("run", "--stop-after", 13, **OWN).ok()
+    Path("late.txt").write_text("2")
+    train("run", **OWN).refused("late.txt")
 
 
 def test_a_finished_run_keeps_its_own_code_and_what_that_imports():
@@ -119,9 +208,82 @@ def test_a_study_never_pools_two_versions(started):
     assert len(started) == 4
 
 
-def after_the_first_run(monkeypatch, change):
-    from gpt.study.launch import Launcher
+def test_a_study_that_accepts_a_change_says_so_and_refuses_the_next(started):
+    Path("s.yaml").write_text(STUDY + "[1]")
+    gptlab("study", "s", "datasets").ok()
+    Path("s.yaml").write_text(STUDY + "[1, 2]")
+    edit("* self.weight", "* -self.weight")
+    gptlab("study", "s", "datasets", "--accept-code-change").ok()
+    gptlab("study", "s", "datasets").ok()
+    arms = json.loads(Path("studies/s/study.json").read_text())["arms"]
+    assert not arms["a"]["notes"]
+    assert arms["b"]["notes"][0].startswith("1 of 2 runs trained, wholly or in part, before")
+    assert "accepted change to the code, in zoo.py" in Path("studies/s/report.md").read_text()
+    kept = {Path(f"studies/s/runs/b/seed-{seed}/code/zoo.py").read_text() for seed in (1, 2)}
+    assert len(kept) == 2
+    edit("* -self.weight", "* 2 * self.weight")
+    gptlab("study", "s", "datasets").refused("zoo.py")
 
+
+@pytest.fixture
+def edit_gptlab(monkeypatch):
+    """Changes the source that gptlab believes it is running."""
+
+    def change(file, old, new):
+        assert old.encode() in provenance.PACKAGE[file]
+        source = provenance.PACKAGE[file].replace(old.encode(), new.encode(), 1)
+        monkeypatch.setitem(provenance.PACKAGE, file, source)
+        provenance.zipped_package.cache_clear()
+
+    yield change
+    provenance.zipped_package.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("training/loop/step.py", "loss_scale / batch", "2 * loss_scale / batch"),
+        ("training/loop/bursts.py", "plan.lr_factor(step))", "plan.lr_factor(step + 1))"),
+        ("training/plan.py", "step <= self.warmup_steps", "step < self.warmup_steps"),
+        ("training/optim/adamw.py", "amsgrad=False", "amsgrad=True"),
+        ("training/optim/schedules.py", "math.cos(", "math.sin("),
+        ("data/batches.py", "(step - 1)", "step"),
+        ("data/permutation.py", "def shuffled(", "@reversed_order\ndef shuffled("),
+        ("model/inits.py", "tensor.normal_()", "tensor.uniform_()"),
+        ("inference/held_out.py", "def loss_sums(", "@halved\ndef loss_sums("),
+    ],
+)
+def test_an_edit_to_gptlabs_own_training_is_refused(file, old, new, edit_gptlab, monkeypatch):
+    train("run", "--stop-after", 1).ok()
+    edit_gptlab(f"gpt/{file}", old, new)
+    train("run").refused(f"gpt/{file}", "\n+", "PYTHONPATH=")
+    monkeypatch.setattr(gpt, "__version__", "99.0")  # an upgrade is judged by the saved logits
+    train("run", "--stop-after", 2).ok()
+
+
+def test_an_edit_to_what_gptlab_does_not_use_for_a_run_is_no_obstacle(edit_gptlab):
+    train("run", "--stop-after", 1).ok()
+    edit_gptlab("gpt/training/optim/muon.py", "3.4445", "3.0")
+    edit_gptlab("gpt/model/norms.py", "torch.tanh(", "torch.sin(")
+    edit_gptlab("gpt/model/transformer.py", "class Scale(", "class New: ...\n\n\nclass Scale(")
+    edit_gptlab("gpt/training/optim/schedules.py", "if falling else 1", "if falling else 0")
+    edit_gptlab("gpt/records/charts.py", "def draw_run(", "@other\ndef draw_run(")
+    train("run").ok()
+
+
+def test_finished_runs_of_another_version_are_judged_by_their_logits(started, monkeypatch):
+    Path("s.yaml").write_text(STUDY + "[1]")
+    gptlab("study", "s", "datasets").ok()
+    train("run").ok()
+    monkeypatch.setattr(gpt, "__version__", "99.0")
+    gptlab("study", "s", "datasets").ok()
+    forward = Block.forward
+    monkeypatch.setattr(Block, "forward", lambda *arguments: 2 * forward(*arguments))
+    gptlab("study", "s", "datasets").refused("no longer give the logits")
+    train("run").refused("no longer give the logits")
+
+
+def after_the_first_run(monkeypatch, change):
     outcome, changes = Launcher._outcome, [change]
     monkeypatch.setattr(
         Launcher, "_outcome", lambda *a: (changes and changes.pop()(), outcome(*a))[1]
@@ -136,14 +298,20 @@ def test_an_edit_while_a_study_runs_does_not_reach_it(started, monkeypatch):
     assert_same_run("studies/s/runs/b/seed-1", "alone")
 
 
-def test_an_edit_to_gptlab_while_a_study_runs_stops_it(started, monkeypatch):
+def test_an_edit_to_gptlab_while_a_study_runs_stops_it(started, monkeypatch, edit_gptlab):
     Path("s.yaml").write_text(STUDY + "[1]")
-    forward = Block.forward
-    with monkeypatch.context() as patch:
-        after_the_first_run(
-            patch, lambda: patch.setattr(Block, "forward", lambda *a: 2 * forward(*a))
-        )
-        gptlab("study", "s", "datasets").refused("changed while the study ran")
+    start, words = Launcher._start, ["self.final_norm(x)", "self.final_norm(2 * x)"]
+
+    def start_with_other_code(launcher, trial, place):
+        if len(started) != 1:
+            return start(launcher, trial, place)
+        edit_gptlab("gpt/model/transformer.py", *words)
+        process = start(launcher, trial, place)
+        edit_gptlab("gpt/model/transformer.py", *reversed(words))
+        return process
+
+    monkeypatch.setattr(Launcher, "_start", start_with_other_code)
+    gptlab("study", "s", "datasets").refused("changed while the study ran", "transformer.py")
     gptlab("study", "s", "datasets").ok()
     assert started == ["a, seed 1", "b, seed 1", "b, seed 1"]
 
@@ -180,6 +348,9 @@ def test_an_edit_inside_a_checkout_is_recorded_noticed_and_exported():
     fork(*train_args("edited")).ok()
     assert report("edited")["code"]["commit"] == commit
     assert "+        return x + 0.9 *" in Path("edited/code/gptlab.diff").read_text()
+    command = gptlab("eval", "edited", "datasets/tiny").refused("no longer").err.splitlines()[-1]
+    printed = Command("sh", "-c", f"{command} --json", cwd=Path.cwd()).wait().ok().out
+    assert json.loads(printed)["test_loss"] == report("edited")["test_loss"]
     assert "trust_remote_code=True" in fork("export", "edited", "--out", "out").ok().out
     gptlab("sample", "out").refused("no longer computes")
     theirs = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)
@@ -257,7 +428,8 @@ def test_an_uploaded_state_holds_only_the_runs_parts_and_resumes(hub, stranger):
     Forked("upload", "run", "me/model", "--with-state", env=hub.env).wait().ok()
     for name, content in hub.repos["me/model"].files.items():
         assert b"SECRET" not in content, name
-        assert not name.endswith(".diff")
+        assert b"state of every kind" not in content, name  # a docstring
+        assert not name.endswith((".diff", ".zip"))
         Path("fetched", name).parent.mkdir(parents=True, exist_ok=True)
         Path("fetched", name).write_bytes(content)
     Forked("sample", "me/model", env=hub.env).wait().ok()

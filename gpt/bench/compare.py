@@ -85,7 +85,7 @@ def run_bench(
         ]
         recipe = resolver.resolve(settings)
         rank_share(recipe.config.train, ranks)
-        check_parts(recipe.config)
+        check_parts(recipe.config, recipe.code)
         ours.append(case := Case(recipe.config, list(cell), recipe.code))
         for config in _peer_configs(case.config) if peer else ():
             case.peers.append(peers.setdefault(config, Case(config, case.settings, peer=peer)))

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from gpt.config import Config
-from gpt.console import library_output_to_stderr
+from gpt.console import STDERR, library_output_to
 from gpt.model.layouts import gpt2_settings
 from gpt.model.loss import ALIGNMENT
 from gpt.training.devices.microbatch import microbatch_size, rank_share
@@ -46,7 +46,7 @@ class NanoGPTObjective(nn.Module):
             n_embd=shape.emb_dim,
             dropout=shape.drop_rate,
         )
-        with library_output_to_stderr():
+        with library_output_to(STDERR):
             self.model = nano.GPT(settings)
         if not shape.tie_weights:
             self.model.lm_head.weight = nn.Parameter(self.model.lm_head.weight.detach().clone())

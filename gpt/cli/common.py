@@ -30,6 +30,11 @@ set_option = click.option(
     help="Override a setting, as in train.tokens=1e6. Repeatable.",
 )
 
+accept_option = click.option(
+    "--accept-code-change",
+    is_flag=True,
+    help="Carry on though the code has changed. Both versions are kept, and the report says so.",
+)
 trust_option = click.option(
     "--trust-code",
     is_flag=True,

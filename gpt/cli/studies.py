@@ -9,6 +9,7 @@ import click
 from gpt.cli.common import (
     FOLDER,
     Whole,
+    accept_option,
     check_price,
     dry_run_option,
     echo,
@@ -40,6 +41,7 @@ UNFINISHED_STATUS = 1
 @dry_run_option
 @price_option
 @trust_option
+@accept_option
 @outliving_the_terminal()
 def study(
     name: str,
@@ -51,6 +53,7 @@ def study(
     dry_run: bool,
     price: float | None,
     trust_code: bool,
+    accept_code_change: bool,
 ) -> None:
     """Train arms times seeds, and tell effects from noise.
 
@@ -69,9 +72,9 @@ def study(
 
     design = load_study(name, out, override_settings(overrides), trust_code=trust_code)
     if dry_run:
-        echo_fields(run.dry_run(design, datasets, ranks, parallel, price))
+        echo_fields(run.dry_run(design, datasets, ranks, parallel, price, accept_code_change))
         return
-    result = run.run_study(design, datasets, ranks, parallel)
+    result = run.run_study(design, datasets, ranks, parallel, accept_code_change)
     echo()
     _echo_sections(verdict_sections(result))
     echo(f"Report: {out / 'report.md'}")

@@ -12,6 +12,7 @@ from gpt.cli.common import (
     DIVERGED_STATUS,
     FOLDER,
     Whole,
+    accept_option,
     check_price,
     dry_run_option,
     echo,
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 @dry_run_option
 @price_option
 @trust_option
+@accept_option
 @outliving_the_terminal()
 def train(
     name: str,
@@ -52,6 +54,7 @@ def train(
     dry_run: bool,
     price: float | None,
     trust_code: bool,
+    accept_code_change: bool,
 ) -> None:
     """Train a model, or carry on training it, alone or under torchrun.
 
@@ -74,14 +77,22 @@ def train(
     check_name(folder.path)
     if dry_run:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
-        fields = describe_run(settings, datasets, folder, ranks, price, trust_code)
+        fields = describe_run(
+            settings, datasets, folder, ranks, price, trust_code, accept_code_change
+        )
         if os.environ.get("RANK", "0") == "0":
             echo_fields(fields)
         return
 
     with join_world(config.train) as world:
         report = run.train(
-            settings, datasets, folder, world, stop_after=stop_after, trust_code=trust_code
+            settings,
+            datasets,
+            folder,
+            world,
+            stop_after=stop_after,
+            trust_code=trust_code,
+            accept_code_change=accept_code_change,
         )
         if world.rank == 0:
             _print_ending(report, folder, stop_after)

@@ -1,5 +1,6 @@
 """The kinds of value in a config, each accepting the ways in which people type it."""
 
+import json
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal
@@ -13,7 +14,7 @@ from pydantic import (
     PlainValidator,
     TypeAdapter,
 )
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 
 from gpt.config.choice import Choice
 
@@ -59,9 +60,14 @@ def _switch(value: Any) -> Any:
         raise ValueError("should be auto, true or false") from None
 
 
+def as_json(value: Any) -> Any:
+    """JSON has no infinity, so that becomes text. Raises ValueError for what JSON cannot hold."""
+    return json.loads(to_json(value, inf_nan_mode="strings"))
+
+
 def _write_choice(choice: Choice) -> Any:
     name = str(choice)
-    return {"name": name, **to_jsonable_python(choice.options)} if choice.options else name
+    return {"name": name, **as_json(choice.options)} if choice.options else name
 
 
 def _read_datasets(value: Any) -> str | tuple[tuple[str, float], ...]:

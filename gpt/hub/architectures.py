@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt.config import ModelConfig
-from gpt.config.choice import NETWORK_KINDS, Choice, chosen
+from gpt.config.choice import NETWORK_KINDS, PART_KEYS, Choice, chosen
 from gpt.errors import UserError
 from gpt.hub.plain_twin import plain_twin, with_all_heads
 from gpt.model.layouts import GPT2, LLAMA, SHAPE_KEYS, Weights, gpt2_settings, with_zero_biases
@@ -13,9 +13,11 @@ from gpt.model.registry import factory_of, is_ours
 from gpt.model.transformer import GPT
 from gpt.parts.checks.traits import is_incremental
 from gpt.parts.code import Code, module_name
-from gpt.parts.extract import link_parts, our_source, users_sources
+from gpt.parts.extract import link_parts
 from gpt.parts.importer import run_code
 from gpt.parts.linker import Linker
+from gpt.parts.modules import package_sources, users_sources
+from gpt.parts.provenance import PACKAGE
 
 CODE_FILE = "modeling_gptlab.py"
 # What a bundle has in place of pydantic's config, and of operators that a process may define once.
@@ -68,11 +70,13 @@ def plain(*names: str) -> tuple[Choice, ...]:
 
 def misfits(config: ModelConfig, **allowed: tuple[object, ...]) -> list[str]:
     """The keys that lack an allowed value. For any other, a future one too, that is its default."""
+    # A user's part may have the name of one of ours.
+    own = [PART_KEYS[kind] for kind in NETWORK_KINDS if not is_ours(kind, chosen(config, kind))]
     return [
         key
         for key, field in ModelConfig.model_fields.items()
         if key in allowed or key not in NEUTRAL_KEYS
-        if getattr(config, key) not in allowed.get(key, (field.default,))
+        if getattr(config, key) not in allowed.get(key, (field.default,)) or f"model.{key}" in own
     ]
 
 
@@ -139,8 +143,8 @@ def _bundle(config: ModelConfig, code: Code) -> str:
             )
         parts[kind, str(choice)] = factory_of(kind, choice)
 
-    users = users_sources(code)
-    linker = Linker(lambda module: users(module) or our_source(module), STAND_INS)
+    users, ours = users_sources(code), package_sources(PACKAGE)
+    linker = Linker(lambda module: users(module) or ours(module), STAND_INS)
     linker.link("gpt.hub.remote_code", "GptlabForCausalLM")
     lines = link_parts(linker, parts, [*map(module_name, code.files), "gpt.model.norms"])
     return linker.text("A gptlab model. It runs without gptlab.", lines)

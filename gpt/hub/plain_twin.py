@@ -6,6 +6,7 @@ from gpt.config import ModelConfig
 from gpt.config.choice import Choice
 from gpt.model.layouts import Weights
 from gpt.model.low_rank import LowRankEmbedding, LowRankHead
+from gpt.model.registry import is_ours
 from gpt.model.transformer import GPT
 
 
@@ -19,7 +20,9 @@ def plain_twin(model: GPT) -> tuple[ModelConfig, Weights]:
             weights = {k: v for k, v in weights.items() if not k.startswith(f"{name}.")}
             weights[f"{name}.weight"] = part.full_weight()
             config = config.model_copy(update={key: Choice(plain)})
-    if config.norm_type == Choice("group_norm", {"groups": 1}):
+    if config.norm_type == Choice("group_norm", {"groups": 1}) and is_ours(
+        "norm", config.norm_type
+    ):
         config = config.model_copy(update={"norm_type": Choice("pytorch_layernorm")})
     return config, weights
 

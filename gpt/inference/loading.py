@@ -1,5 +1,7 @@
 """Open a MODEL, with its own copy of the user's parts, and check that it is what was saved."""
 
+import shlex
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,15 +24,16 @@ from gpt.inference.foreign import (
 from gpt.model.outputs import computes
 from gpt.model.transformer import GPT
 from gpt.model.weights import assemble, read_header, read_tensors
-from gpt.parts.binding import bind
+from gpt.parts.binding import bind, shipped_parts
 from gpt.parts.code import Code, read_code
 from gpt.parts.extract import PARTS_FILE
 from gpt.parts.importer import run_code
-from gpt.parts.provenance import CHECKSUMS
+from gpt.parts.inputs import input_checksum
+from gpt.parts.provenance import PACKAGE, unzipped_package
 from gpt.parts.trust import check_trusted
 from gpt.records.checkpoint import MANIFEST_FILE, WEIGHTS_FILE, Manifest, damage, read_manifest
-from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.experiment import LOCAL_MODEL
+from gpt.records.code_folder import CODE_FOLDER, PACKAGE_FILE
+from gpt.records.experiment import LOCAL_MODEL, Experiment
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 
@@ -88,11 +91,12 @@ def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
     if not trust_code:
         check_trusted(code, name)
 
-    config = bind(header.model, NETWORK_KINDS, run_code(code), lambda key: name)
+    # Its own parts, and then the shipped ones, go before a notebook's of the same name.
+    config = bind(header.model, NETWORK_KINDS, shipped_parts() | run_code(code), lambda key: name)
     model = assemble(config, header.seed, weights, name)
     is_changed = was_trained_on(folder)
     if not is_changed and not computes(model, header.outputs):
-        raise changed_code(name, manifest, code)
+        raise changed_code(name, folder, manifest, code)
     if manifest:
         added = manifest.start.added_tokens if manifest.start else {}
         return LoadedModel(model, header.tokenizer, folder, manifest, code, None, added)
@@ -109,21 +113,42 @@ def checkpoint_code(folder: Path, manifest: Manifest) -> Code:
     return read_code(paths, folder)
 
 
-def changed_code(name: object, manifest: Manifest | None, code: Code | None = None) -> UserError:
+def changed_code(name: object, folder: Path, manifest: Manifest | None, code: Code) -> UserError:
     files, remedy = [], "Use the code that it was trained with."
-    if record := manifest and manifest.code:
-        files = [file for file, sha in CHECKSUMS.items() if record.package.get(file) != sha]
-        if code:
-            files += [
-                code.origins[f] for f, sha in code.checksums.items() if record.files.get(f) != sha
-            ]
+    if manifest and manifest.code:
+        record = manifest.code
+        kept = unzipped_package(folder / CODE_FOLDER / PACKAGE_FILE) or {}
+        files = [f for f in kept if f.startswith("gpt/model/") and kept[f] != PACKAGE.get(f)]
+        files += [
+            code.origins[f] for f, sha in code.checksums.items() if record.files.get(f) != sha
+        ]
+        files += [path for path, sha in record.inputs.items() if input_checksum(path) != sha]
         commit = f" at commit {record.commit[:12]}" if record.commit else ""
-        remedy = f"Go back to the code that trained it: gptlab {record.version}{commit}, and what "
-        remedy += f"is in the checkpoint's {CODE_FOLDER} folder."
+        remedy = f"It was trained by gptlab {record.version}{commit}. Change that back. "
+        remedy += own_code_advice(folder, manifest, Path("datasets"))
     cause = ", ".join(files) or "gptlab's code, or to something that its parts import or refer to"
     return UserError(
         f"{name} no longer computes what it did when it was saved, after a change to {cause}. "
         + remedy
+    )
+
+
+def own_code_advice(home: Path, run: Experiment, datasets: Path) -> str:
+    """How to evaluate a run or a checkpoint with the source of gptlab that it has kept, if any."""
+    package = home / CODE_FOLDER / PACKAGE_FILE
+    if not package.is_file():
+        return ""
+    dataset = datasets / next(iter(run.config.data.weights))
+    # -P keeps a checkout in the working folder from being imported instead.
+    words = [sys.executable, "-P", "-m", "gpt", "eval", str(home), str(dataset)]
+    if run.config.data.test:
+        words += [
+            f"--start={run.config.data.test.start}",
+            f"--tokens={run.config.data.test.tokens}",
+        ]
+    return (
+        "If you trust the run, this evaluates it with its own copy of gptlab:\n"
+        f"PYTHONPATH={shlex.quote(str(package))} {shlex.join(words)}"
     )
 
 

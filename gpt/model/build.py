@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
@@ -23,12 +24,14 @@ from gpt.model import (  # noqa: F401 (they register)
     positions,
 )
 from gpt.model.registry import instantiate
-from gpt.model.roles import roles
+from gpt.model.roles import Role, roles
 from gpt.model.seeding import derive_seed, reseed, seeded
 from gpt.model.transformer import GPT
 
 # The layers that follow `model.init`, unless their part has set their values.
 LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
+
+Init = Callable[[Tensor, Role], None]
 
 
 def construct(config: ModelConfig, seed: int) -> GPT:
@@ -71,15 +74,13 @@ def build_model(config: ModelConfig, seed: int) -> GPT:
         model = construct(config, seed)
     with seeded(seed, "init"):
         init = instantiate("init", config.init, config)
-        for role in roles(model):
+        found = roles(model)
+        for role in found:
             defaults = vars(role.layer).get("_gptlab_defaults", {})
             if defaults.get(role.name.rpartition(".")[2]) == _checksum(role.parameter):
+                others = [r.parameter for r in found if r.name == role.name and r is not role]
                 reseed(seed, role.name)
-                init(role.parameter, role)
-                if config.zero_init and role.is_output:
-                    role.parameter.zero_()
-                if isinstance(role.layer, nn.Embedding) and role.layer.padding_idx is not None:
-                    role.parameter[role.layer.padding_idx] = 0
+                _initialize(role, init, config.zero_init, *others)
 
         for scale in model.embedding_scale.parameters():
             # DyT's √d is meant for embeddings of deviation 0.02, and would saturate larger ones.
@@ -87,6 +88,34 @@ def build_model(config: ModelConfig, seed: int) -> GPT:
             deviation = getattr(init, "embedding_deviation", None) or table.std().item()
             scale.fill_(math.sqrt(config.emb_dim) * 0.02 / deviation)
     return model
+
+
+def follows_init(role: Role) -> bool:
+    """Whether `build_model` has filled it, as its part had left it at PyTorch's default."""
+    return role.name in vars(role.layer).get("_gptlab_filled", ())
+
+
+def _initialize(role: Role, init: Init, zero_init: bool, lengths: Tensor | None = None) -> None:
+    """Under `weight_norm`, the role's parameter is a direction, and `lengths` go with it."""
+    tensor, layer, attribute = role.parameter, role.layer, role.name.rpartition(".")[2]
+    default = tensor.clone() if lengths is not None else None
+    init(tensor, role)
+    if zero_init and role.is_output:
+        tensor.zero_()
+    if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
+        tensor[layer.padding_idx] = 0
+    vars(layer).setdefault("_gptlab_filled", []).append(role.name)
+
+    if lengths is not None and default is not None:
+        wanted = tensor.square().sum_to_size(lengths.shape).sqrt()
+        is_default = torch.allclose(lengths, default.square().sum_to_size(lengths.shape).sqrt())
+        lengths.copy_(wanted if is_default else lengths * (wanted > 0))
+        tensor.copy_(torch.where(wanted > 0, tensor, default))  # zero has no direction
+    if parametrize.is_parametrized(layer, attribute) and getattr(layer, attribute).isnan().any():
+        raise UserError(
+            f"{role.name} is not a number when it starts as model.init and model.zero_init say. "
+            "Set its values in the constructor."
+        )
 
 
 @contextmanager

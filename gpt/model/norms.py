@@ -71,10 +71,9 @@ class Derf(DyT):
         return torch.erf(self.alpha * x + self.offset) * self.weight + self.bias
 
 
-# A line here does what `register` does.
+register("norm", "pytorch_layernorm")(nn.LayerNorm)
+register("norm", "pytorch_rmsnorm")(nn.RMSNorm)
+register("norm", "no_norm")(nn.Identity)
+
+# Setting NORMS[name] does what `register` does.
 NORMS = REGISTRY["norm"]
-NORMS |= {
-    "pytorch_layernorm": nn.LayerNorm,
-    "pytorch_rmsnorm": nn.RMSNorm,
-    "no_norm": nn.Identity,
-}

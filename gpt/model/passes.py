@@ -1,11 +1,13 @@
 """Passes through a model that are no training steps, and so must leave no trace in it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
@@ -23,6 +25,25 @@ def gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
         return {name: torch.zeros_like(tensor) for name, tensor in trained.items()}
     found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
     return dict(zip(trained, found))
+
+
+@contextmanager
+def without_reentry() -> Iterator[None]:
+    """Run reentrant activation checkpointing as the other kind, which gives the same gradients.
+
+    The reentrant kind works with neither `gradients` nor DDP's buckets, and drops added losses.
+    """
+
+    def apply(function: Callable[..., Any], keeps_generators: bool, *arguments: Any) -> Any:
+        return checkpoint(
+            function, *arguments, use_reentrant=False, preserve_rng_state=keeps_generators
+        )
+
+    CheckpointFunction.apply = apply  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply  # which uncovers the one that it inherits
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -68,13 +89,12 @@ def add_noise(model: nn.Module, share: float, seed: int) -> None:
 
 @contextmanager
 def keeping_weights(model: nn.Module) -> Iterator[None]:
-    weights = [parameter.detach() for parameter in model.parameters()]
-    originals = [weight.to("cpu", copy=True) for weight in weights]
+    originals = [weight.detach().to("cpu", copy=True) for weight in model.parameters()]
     try:
         yield
     finally:
-        for weight, original in zip(weights, originals):
-            weight.copy_(original)
+        for weight, original in zip(model.parameters(), originals):
+            weight.detach().copy_(original)
 
 
 @contextmanager

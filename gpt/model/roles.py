@@ -4,6 +4,7 @@ A part may say which of its layers write to the residual stream (`output_layers`
 matrices a parameter holds (`stacked`). An ordinary module needs to say neither.
 """
 
+import re
 from dataclasses import dataclass
 from typing import cast
 
@@ -18,6 +19,7 @@ BRANCH_KINDS = ("attention", "feed_forward", "block")
 @dataclass(frozen=True)
 class Role:
     name: str
+    """As its layer uses it, so `out.weight` also for the two that `weight_norm` makes of that."""
     parameter: nn.Parameter
     layer: nn.Module
     kind: str | None
@@ -57,19 +59,31 @@ def roles(model: nn.Module) -> list[Role]:
         parts[prefix] = module if kind_of(module) else parts.get(prefix.rpartition(".")[0], model)
 
     found = []
-    for name, parameter in model.named_parameters():
+    for stored_name, parameter in model.named_parameters():
+        name = _plain_name(stored_name, modules)
         prefix = name.rpartition(".")[0]
         kind, outputs = kind_of(parts[prefix]), getattr(parts[prefix], "output_layers", ("out",))
         is_output = kind in BRANCH_KINDS and prefix.rpartition(".")[2] in outputs
-        found.append(Role(name, parameter, modules[prefix], kind, is_output, stacked.get(name)))
+        count = stacked.get(stored_name) or stacked.get(name)
+        found.append(Role(name, parameter, modules[prefix], kind, is_output, count))
     return found
+
+
+def _plain_name(name: str, modules: dict[str, nn.Module]) -> str:
+    """PyTorch stores a reparametrized tensor under other names, in a new way and in an old one."""
+    name = re.sub(r"(^|\.)parametrizations\.(\w+)\.original\d*$", r"\1\2", name)
+    prefix, _, last = name.rpartition(".")
+    stem = re.sub(r"_(g|v|orig)$", "", last)
+    is_computed = isinstance(vars(modules[prefix]).get(stem), Tensor)
+    return name.removesuffix(last) + stem if is_computed else name
 
 
 def _stacked(module: nn.Module) -> dict[str, int]:
     stacked = getattr(module, "stacked", None)
     if not isinstance(stacked, dict):
         return {}
-    parameters = dict(module.named_parameters())
+    modules, parameters = dict(module.named_modules()), dict(module.named_parameters())
+    parameters |= {_plain_name(name, modules): tensor for name, tensor in parameters.items()}
     for name, count in stacked.items():
         where = f"{type(module).__name__}.stacked"
         if name not in parameters:

@@ -16,10 +16,16 @@ Blame = Callable[[str], object]
 
 
 def available(kind: str, imported: Parts) -> dict[str, Factory]:
+    """The user's part wins, so that a name that we ship later does not take it away."""
+
     def of_kind(parts: Parts) -> dict[str, Factory]:
         return {name: factory for (its_kind, name), factory in parts.items() if its_kind == kind}
 
-    return of_kind(USERS_PARTS[LIVE]) | REGISTRY[kind] | of_kind(imported)
+    return REGISTRY[kind] | of_kind(USERS_PARTS[LIVE]) | of_kind(imported)
+
+
+def shipped_parts() -> Parts:
+    return {(kind, name): REGISTRY[kind][name] for kind in REGISTRY for name in REGISTRY[kind]}
 
 
 def bind(section: Settings, kinds: Iterable[str], imported: Parts, blame: Blame) -> Settings:
@@ -32,9 +38,6 @@ def bind(section: Settings, kinds: Iterable[str], imported: Parts, blame: Blame)
 
 def _bind(kind: str, choice: Choice, imported: Parts, blame: Blame) -> Choice:
     key, name, factories = PART_KEYS[kind], str(choice), available(kind, imported)
-    if name in REGISTRY[kind] and (kind, name) in USERS_PARTS[LIVE]:
-        del USERS_PARTS[LIVE][kind, name]  # a notebook could not take it back
-        raise UserError(f"{name} is the name of a {kind} that gptlab ships. Give yours another.")
     if name not in factories:
         raise UserError(
             f"{blame(key)}: unknown {key} {name!r}. {suggest(name, factories)} A part of your own "

@@ -17,6 +17,7 @@ from gpt.errors import USERS_PACKAGE
 from gpt.model.registry import USERS_PARTS, Parts
 from gpt.model.seeding import seeded
 from gpt.parts.code import Code, is_users, module_name
+from gpt.parts.inputs import watch_opened_files
 
 _numbers = itertools.count()
 
@@ -25,6 +26,9 @@ def run_code(code: Code) -> Parts:
     """Returns the parts that it registers. Each Code is run once."""
     if "parts" not in vars(code):
         importer = _Importer(code)
+        vars(code)["package"] = importer.package
+        if code.files:
+            watch_opened_files()
         with seeded("imports"):  # what a file draws as it is run is the same on every rank
             for file in code.imports:
                 importer.load(module_name(file))

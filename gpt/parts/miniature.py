@@ -6,9 +6,10 @@ from contextlib import suppress
 import torch
 
 from gpt.config import ModelConfig
-from gpt.model.build import construct
-from gpt.model.passes import fixed_ids, measuring
+from gpt.model.build import build_model, construct
+from gpt.model.passes import add_noise, fixed_ids, measuring
 from gpt.model.size import network_factories
+from gpt.model.transformer import GPT
 
 WIDEST, HEAD_DIMS, LONGEST, VOCABULARY = 128, (8, 16, 32), 1024, 512
 
@@ -16,6 +17,13 @@ WIDEST, HEAD_DIMS, LONGEST, VOCABULARY = 128, (8, 16, 32), 1024, 512
 def miniature(config: ModelConfig) -> ModelConfig:
     """With all its layers and heads, as narrow as its parts allow. That may be the model itself."""
     return _narrowest(config, *network_factories(config))
+
+
+def noisy_miniature(config: ModelConfig) -> GPT:
+    """Zeros would hide what lies behind them, and a gain of one a missing factor."""
+    model = build_model(miniature(config), 0)
+    add_noise(model, 0.3, seed=0)
+    return model
 
 
 @functools.lru_cache(256)

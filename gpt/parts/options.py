@@ -1,15 +1,15 @@
 """A part's options are its further arguments, checked against their annotations."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
 
 from gpt.config.choice import PART_KEYS, Factory
-from gpt.config.values import whole_number
+from gpt.config.values import as_json, whole_number
 from gpt.errors import UserError
 
 # What gptlab passes first, and what it passes by name to a part that asks for it.
@@ -49,8 +49,7 @@ def defaults_of(kind: str, name: str, factory: Factory) -> dict[str, Any]:
     defaults = {}
     for option in options_of(kind, name, factory).values():
         with suppress(ValueError):
-            value = to_jsonable_python(option.default, inf_nan_mode="strings")
-            defaults[f"{PART_KEYS[kind]}.{option.name}"] = value
+            defaults[f"{PART_KEYS[kind]}.{option.name}"] = as_json(option.default)
     return defaults
 
 
@@ -78,6 +77,10 @@ def _parameters(factory: Factory) -> Iterator[inspect.Parameter]:
 
 def read_option(option: Option, value: Any) -> Any:
     """Raises ValueError with the rule that the value breaks. YAML has left it as text."""
+    if isinstance(option.default, float) and math.isinf(option.default):
+        with suppress(TypeError, ValueError):
+            if float(str(value).lower().replace(".inf", "inf")) == option.default:
+                return option.default
     annotation = option.annotation
     if annotation is option.empty:
         annotation = _like(option.default)

@@ -1,20 +1,50 @@
 """Which gptlab this is."""
 
+import functools
+import io
 import subprocess
+import zipfile
+import zlib
+from collections.abc import Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import NamedTuple
 
 import gpt
-from gpt import files
 
 ROOT = Path(gpt.__file__).parents[1]
-# The files that have a say in what a run computes, as they were when they were imported.
-PATTERNS = ("model/*.py", "training/optim/*.py", "training/plan.py", "training/loop/step.py")
-CHECKSUMS = {
-    str(path.relative_to(ROOT)): files.checksum(path)[:12]
-    for pattern in PATTERNS
-    for path in sorted((ROOT / "gpt").glob(pattern))
-}
+
+
+def _python_files(folder: Traversable, prefix: str) -> Iterator[tuple[str, bytes]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _python_files(entry, f"{prefix}/{entry.name}")
+        elif entry.name.endswith(".py") and entry.is_file():
+            yield f"{prefix}/{entry.name}", entry.read_bytes()
+
+
+# Read now, because the files may be edited while this process goes on running what it imported.
+PACKAGE = dict(sorted(_python_files(resources.files(gpt), "gpt")))
+
+
+@functools.cache
+def zipped_package() -> bytes:
+    """Python can import gptlab from this, so a run that keeps it can always use its own code."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, source in PACKAGE.items():
+            archive.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED)
+    return content.getvalue()
+
+
+def unzipped_package(path: Path) -> dict[str, bytes] | None:
+    """None if the file is missing or damaged."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+    except (OSError, zipfile.BadZipFile, zlib.error):
+        return None
 
 
 class Checkout(NamedTuple):

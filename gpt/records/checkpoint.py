@@ -14,7 +14,7 @@ from gpt.records.code_folder import CODE_FOLDER, holds_only_ours
 from gpt.records.experiment import Experiment
 from gpt.records.run_folder import LINKS, MANIFEST_FILE, WEIGHTS_FILE, RunFolder, read_record
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 OPTIMIZER_FILE = "optimizer.safetensors"
 METRICS_FILE = "metrics.jsonl"
 FILES = (WEIGHTS_FILE, OPTIMIZER_FILE, METRICS_FILE)

@@ -3,19 +3,21 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpt import files
 
-CODE_FOLDER, RECORD_FILE, DIFF_FILE = "code", "gptlab.json", "gptlab.diff"
+CODE_FOLDER, EARLIER_CODE_FOLDER = "code", "earlier-code"
+RECORD_FILE, DIFF_FILE, PACKAGE_FILE = "gptlab.json", "gptlab.diff", "gptlab.zip"
 
 
 @dataclass(frozen=True)
 class Snapshot:
     files: Mapping[str, bytes]
-    """The user's, and the diff of a checkout of gptlab that has one."""
+    """The user's, gptlab's source, and the diff of a checkout of gptlab that has one."""
     version: str
     commit: str | None
 
@@ -43,6 +45,15 @@ class Snapshot:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if files.head(folder / name, len(content) + 1) != content or not content:
                 files.write_whole(folder / name, content)
+
+
+def keep_earlier_code(checkpoint: Path, run: Path, step: int, diff: str) -> None:
+    """Copy the code that trained a run up to `step`, before the run carries on with other code."""
+    target = run / EARLIER_CODE_FOLDER / f"step-{step:08}"
+    if (checkpoint / CODE_FOLDER).is_dir() and not target.exists():
+        with files.new_folder(target) as partial:
+            shutil.copytree(checkpoint / CODE_FOLDER, partial, dirs_exist_ok=True)
+            (partial / "change.diff").write_text(diff + "\n", "utf-8")
 
 
 def our_files(run: Path) -> set[str]:

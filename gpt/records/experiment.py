@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from gpt.config import Config
 from gpt.hub_client import HUB_ID
-from gpt.records.identity import CodeRecord
+from gpt.records.identity import CodeChange, CodeRecord
 from gpt.records.lineage import Start
 
 # What stands in published records for a path on the user's machine.
@@ -28,6 +28,8 @@ class Experiment(BaseModel):
     """The public Hub datasets that tokens were downloaded from."""
     code: CodeRecord | None = None
     """Format 1 has none."""
+    code_changes: list[CodeChange] = []
+    """Those that were accepted on the way."""
     fixed_microbatch: int | None = None
     """The sequences in a microbatch, if a part's added loss makes the result depend on that."""
     start: Start | None = None
@@ -52,6 +54,14 @@ class Experiment(BaseModel):
         least = "" if start.are_all_known else "at least "
         return words + (f", after {least}{start.tokens:,} tokens" if start.tokens else "")
 
+    @property
+    def code_history(self) -> str | None:
+        """Its accepted changes of code, in words."""
+        if not self.code_changes:
+            return None
+        changes = "; ".join(map(str, self.code_changes))
+        return f"{changes}. No single version of the code gives this result"
+
     def has_tokens(self, name: str, fingerprint: str | None, checksum: str | None) -> bool:
         """Whether its `train` or its `validation` file is that one, as far as can be told."""
         own = self.checksums.get(name)
@@ -62,8 +72,8 @@ class Experiment(BaseModel):
         return self.has_tokens(name, other.fingerprints.get(name), other.checksums.get(name))
 
     def changes_from(self, earlier: "Experiment") -> list[str]:
-        """What makes this another experiment."""
-        settings, code = earlier.config.differences(self.config), None
+        """What makes this another experiment, apart from its code."""
+        settings = earlier.config.differences(self.config)
         if self.code and earlier.code:
             # An option counts by its value, whether that is in the config or is its default.
             old, new = earlier.code.options, self.code.options
@@ -72,7 +82,6 @@ class Experiment(BaseModel):
                 for key, pair in settings.items()
                 if key not in old | new or (key in old and key in new and old[key] != new[key])
             }
-            code = self.code.change_from(earlier.code)
         if settings.get("train.precision") == ("auto", earlier.precision):
             del settings["train.precision"]  # it only spells out what `auto` chose
         if self.start and earlier.start:  # they count by their values, whatever their name
@@ -83,7 +92,6 @@ class Experiment(BaseModel):
             for key, (before, after) in settings.items()
             if not (before == LOCAL_MODEL and after)
         ]
-        changes = changes or ([code] if code else [])
         if self.start and earlier.start and self.start.sha256 != earlier.start.sha256:
             source = earlier.start.checkpoint_in(earlier.config.train.parent or "")
             changes.append(

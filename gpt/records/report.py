@@ -12,7 +12,7 @@ from gpt.records.experiment import Experiment
 from gpt.records.metrics import Measured, StepMetrics
 from gpt.records.scores import Score, score_table
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 LAST_LINE = "The settings are in [config.yaml](config.yaml)."
 
@@ -134,6 +134,7 @@ class RunReport(Experiment):
             "Skipped steps": self.skipped_steps and f"{self.skipped_steps:,} (gradient not finite)",
             "Tokens": f"{self.tokens:,}",
             "Parent": self.origin,
+            "Code changed": self.code_history,
             "Tokens in all": self.tokens_before and f"{self.total_tokens:,}",
             **{
                 f"From {name}": f"{drawn.tokens:,} tokens, {drawn.epochs:.3g} epochs"

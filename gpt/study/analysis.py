@@ -9,6 +9,7 @@ from gpt.study.design import Study
 from gpt.study.procedure import Standing, replay, tested_runs
 from gpt.study.results import ArmResult, GridPoint, Ratio, RungResult, RunResult, StudyResult
 from gpt.study.sequential import ALPHA
+from gpt.study.side_effects import side_effects
 from gpt.study.statistics import estimate, seeds_needed
 from gpt.study.trend import trend
 from gpt.study.trials import Cell, Outcome, Outcomes, Trial
@@ -70,6 +71,7 @@ def _arm(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) ->
     pairs = [
         (a.report, b.report) for a, b in zip(ours, theirs) if a.status == b.status == "completed"
     ]
+    tuning = list(map(outcomes.of, arm.tuning.trials))
     alike = [(a, b) for a, b in pairs if a and b and a.conditions and a.conditions == b.conditions]
     alike = [] if arm is baseline or arm.verdict == "diverged" else alike
     return ArmResult(
@@ -81,9 +83,14 @@ def _arm(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) ->
         verdict=arm.verdict,
         speed=_ratio([a.tokens / a.train_seconds * b.train_seconds / b.tokens for a, b in alike]),
         time=_ratio([a.train_seconds / b.train_seconds for a, b in alike]),
-        notes=[*_notes_on_runs(ours), *_notes_on_design(arm, baseline)],
+        notes=[
+            *_notes_on_runs(ours),
+            *_notes_on_code([*ours, *tuning]),
+            *_notes_on_design(arm, baseline),
+        ],
         grid=[point(cell) for cell in arm.tuning.cells if arm.tuning.trials],
         settings=arm_settings(arm.tuning.best, None if arm is baseline else baseline.tuning.best),
+        side_effects=side_effects(arm.tuning.best, baseline.tuning.best),
         parameters=plan.parameters,
         tokens=plan.tokens,
     )
@@ -101,6 +108,21 @@ def _notes_on_runs(runs: list[Outcome]) -> list[str]:
             f"{worst.steps:,}, as their gradients were not finite"
         )
     return notes
+
+
+def _notes_on_code(runs: list[Outcome]) -> list[str]:
+    changed = []
+    for run in runs:
+        midway = (
+            [n for change in run.report.code_changes for n in change.names] if run.report else []
+        )
+        changed.append({*run.changed_since, *midway})
+    if not any(changed):
+        return []
+    return [
+        f"{sum(map(bool, changed))} of {len(runs)} runs trained, wholly or in part, before an "
+        f"accepted change to the code, in {', '.join(sorted(set().union(*changed)))}"
+    ]
 
 
 def _notes_on_design(arm: Standing, baseline: Standing) -> list[str]:

@@ -87,6 +87,8 @@ class Launcher:
         command = [sys.executable, *torchrun, *train, f"--run-dir={folder}"]
         if self.ledger.study.resolver.trust_code:
             command.append("--trust-code")
+        if self.ledger.accepted_changes:  # the ledger still refuses any other, once the run ends
+            command.append("--accept-code-change")
         with trial.log_file.open("wb") as log:
             # The pipe closes if the study is killed, and the run takes that as a request to stop.
             return subprocess.Popen(

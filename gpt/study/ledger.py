@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,10 +19,12 @@ from gpt.parts.importer import run_code
 from gpt.parts.miniature import miniature
 from gpt.records.checkpoint import newest_manifest
 from gpt.study.design import Study
+from gpt.study.side_effects import side_effects
 from gpt.study.trials import Cell, Outcome, Trial
 from gpt.study.trunks import Trunks
+from gpt.training.code_identity import own_kinds
 from gpt.training.preflight import Preflight
-from gpt.training.vetting import check_parts, own_choices
+from gpt.training.vetting import check_parts, remarks_on_parts
 
 WHOLE_CONFIG = re.compile(
     rb"model:\n( .*\n)+data:\n( .*\n)+train:\n( .*\n)+wandb:\n( .*\n)+(imports:.*\n([- ] .*\n)*)?"
@@ -35,9 +37,13 @@ class Ledger:
     datasets: Path
     ranks: int
     is_dry: bool
+    accept_code_change: bool = False
+    accepted_changes: set[str] = field(default_factory=set)
+    """The keys of those that this command or an earlier one has accepted."""
     preflights: dict[Cell, Preflight] = field(default_factory=dict)
     _outcomes: dict[Trial, Outcome] = field(default_factory=dict)
     _vetted: set[object] = field(default_factory=set)
+    _logits_checked: set[Cell] = field(default_factory=set)
     _unfit: set[Cell] = field(default_factory=set)
 
     @cached_property
@@ -68,7 +74,8 @@ class Ledger:
             _check_files(trial, outcome)
             preflight = self.preflight(trial.cell)
             preflight.check_folder(trial.folder, trial.seed, remedy, or_its_branch=True)
-            self._outcomes[trial] = outcome
+            changed = self._check_code(trial, remedy)
+            self._outcomes[trial] = replace(outcome, changed_since=changed)
         return self._outcomes[trial]
 
     def can_run(self, cell: Cell) -> bool:
@@ -99,6 +106,19 @@ class Ledger:
             self.preflights[cell] = preflight
         return self.preflights[cell]
 
+    def _check_code(self, trial: Trial, remedy: str) -> list[str]:
+        """Returns the files that have changed since the run, if the user accepts that."""
+        is_first = trial.cell not in self._logits_checked  # the others were checked against it
+        change = self.preflights[trial.cell].code_change(trial.folder, check_logits=is_first)
+        if not change:
+            if trial.folder.checkpoints():
+                self._logits_checked.add(trial.cell)
+            return []
+        if not self.accept_code_change and change.difference.key not in self.accepted_changes:
+            raise change.refusal(self.datasets, remedy)
+        self.accepted_changes.add(change.difference.key)
+        return change.difference.names
+
     def _check_held_out(self, cells: list[Cell]) -> None:
         """An arm needs a test loss, and the points of its grid the same validation loss."""
         found = [(data, cell.config) for cell in cells if (data := self.preflights[cell].data)]
@@ -120,6 +140,8 @@ class Ledger:
         """Before any money is spent."""
         if cell.remark:
             say(f"Arm {cell.name}: {cell.remark}.")
+        for effect in side_effects(cell, baseline) if own_kinds(cell.config) else ():
+            say(f"Arm {cell.name}: {effect}.")
         test_set = self.study.file.test_set
         found = [(data, c.config) for c in (cell, baseline) if (data := self.preflights[c].data)]
         tests = {
@@ -139,21 +161,19 @@ class Ledger:
                 "a branch keeps its parent's seed, so its runs would be no replicates. Use a "
                 "`ladder` over budgets, or train.init_from."
             )
-        for kind, choice in own_choices(config).items():
+        for kind in own_kinds(config):
+            choice = config.choices[kind]
             if (kind, choice) not in run_code(cell.recipe.code):
                 raise UserError(
                     f"a study's runs are processes of their own, and the {kind} {choice} could not "
                     "be written down for them. Put it in a file, and list that under `imports`."
                 )
-        parts = (
-            config.model,
-            train.optimizer,
-            train.schedule,
-            train.init_from,
-            cell.recipe.code.digest,
-        )
+        # For shipped parts, only the model and the schedule are tried.
+        settings = train if own_kinds(config) else (train.schedule, train.init_from)
+        parts = (config.model, settings, cell.recipe.code.digest)
         if parts not in self._vetted:
-            for remark in check_parts(config):
+            check_parts(config, cell.recipe.code)
+            for remark in remarks_on_parts(config):
                 say(f"Arm {cell.name}: {remark}")
             if train.init_from:
                 cell.recipe.initial_model()
@@ -168,9 +188,12 @@ class Ledger:
         """An edit to gptlab, a library, the data or the starting weights does reach a run."""
         if not (ended := trial.folder.report() or newest_manifest(trial.folder)):
             return
-        if changes := ended.changes_from(
-            self.preflights[trial.cell].like(ended, trial.seed, or_its_branch=True)
-        ):
+        preflight = self.preflights[trial.cell]
+        changes = ended.changes_from(preflight.like(ended, trial.seed, or_its_branch=True))
+        code = preflight.code_change(trial.folder, check_logits=False)
+        if code and code.difference.key not in self.accepted_changes:
+            changes.append(f"there was a change to {', '.join(code.difference.names)}")
+        if changes:
             aside = files.set_aside(trial.folder.path, "changed")
             raise UserError(
                 f"Something changed while the study ran. In {trial.name}, {'; '.join(changes)}. "

@@ -61,6 +61,8 @@ class ArmResult(BaseModel):
     grid: list[GridPoint]
     settings: dict[str, Any] = {}
     """Where it differs from the baseline, or for the baseline from gptlab's defaults."""
+    side_effects: list[str] = []
+    """What else changes where it replaces one of the baseline's parts."""
     parameters: int | None = None
     tokens: int | None = None
 
@@ -85,6 +87,8 @@ class StudyResult(RungResult):
     rungs: dict[str, RungResult] = {}
     trends: dict[str, Trend] = {}
     overrides: dict[str, str] = {}
+    accepted_changes: list[str] = []
+    """A digest of each change of code that `--accept-code-change` has let through."""
     csv_sha256: str | None = None
 
     @property

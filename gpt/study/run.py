@@ -20,8 +20,10 @@ from gpt.training.loop.signals import stop_requests
 from gpt.training.preflight import lacks_its_gpu
 
 
-def run_study(study: Study, datasets: Path, ranks: int, parallel: int) -> StudyResult:
-    ledger = Ledger(study, datasets, ranks, is_dry=False)
+def run_study(
+    study: Study, datasets: Path, ranks: int, parallel: int, accept_code_change: bool = False
+) -> StudyResult:
+    ledger = Ledger(study, datasets, ranks, is_dry=False, accept_code_change=accept_code_change)
     places = _check(ledger, parallel)
 
     def awaited() -> list[Trial]:
@@ -34,16 +36,22 @@ def run_study(study: Study, datasets: Path, ranks: int, parallel: int) -> StudyR
         _keep_code(study)
         Launcher(ledger, places, stop).run(awaited)
         result = analyse(study, ledger)
+        result.accepted_changes = sorted(ledger.accepted_changes)
         check_output(study)  # again, as hours may have passed
         write_up(result, study.out)
     return result
 
 
 def dry_run(
-    study: Study, datasets: Path, ranks: int, parallel: int, price: float | None
+    study: Study,
+    datasets: Path,
+    ranks: int,
+    parallel: int,
+    price: float | None,
+    accept_code_change: bool = False,
 ) -> dict[str, str]:
     """The same checks, and then what is left to do."""
-    ledger = Ledger(study, datasets, ranks, is_dry=True)
+    ledger = Ledger(study, datasets, ranks, is_dry=True, accept_code_change=accept_code_change)
     _check(ledger, parallel)
     return describe_study(ledger, parallel, price)
 
@@ -52,6 +60,8 @@ def _check(ledger: Ledger, parallel: int) -> list[dict[str, str]]:
     """Returns the places for its runs."""
     check_output(ledger.study)
     _check_overrides(ledger.study)
+    earlier = read_result(ledger.study.out)
+    ledger.accepted_changes.update(earlier.accepted_changes if earlier else ())
     ledger.check_all()
     configs = [cell.config for cell in ledger.study.cells if not lacks_its_gpu(cell.config)]
     on_gpus = any(choose_device(config.train, ranks=ledger.ranks).is_cuda for config in configs)

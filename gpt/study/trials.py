@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -81,6 +82,8 @@ class Outcome:
     val_loss: float | None = None
     test_loss: float | None = None
     report: RunReport | None = None
+    changed_since: Sequence[str] = ()
+    """The files that have changed since it ran, where the user has accepted that."""
 
     @property
     def is_awaited(self) -> bool:

@@ -98,11 +98,20 @@ def _rung_blocks(name: str, rung: RungResult, result: StudyResult, out: Path) ->
         f"{level} What was compared",
         _table([["", result.baseline], *map(list, rung.setup.items())]),
         _table(tables.definitions(rung, result.baseline)),
+        _side_effects(rung),
         f"{markdown.text(result.baseline)} differs from gptlab's defaults in:",
         markdown.code(settings, "yaml"),
         f"{level} Grid\n\n{_table(grid)}" if grid[1:] else "",
         f"{level} Runs\n\n{_table(tables.runs_table(rung))}",
     ]
+
+
+def _side_effects(rung: RungResult) -> str:
+    effects = [
+        f"{name}: {effect}." for name, arm in rung.arms.items() for effect in arm.side_effects
+    ]
+    items = "\n".join(f"- {markdown.text(effect)}" for effect in effects)
+    return items and f"Replacing a part also changed this:\n\n{items}"
 
 
 def _method(result: StudyResult) -> str:

@@ -6,14 +6,11 @@ from gpt.config import Config
 from gpt.config.loading import Setting, flatten
 from gpt.config.schema import BRANCH_KEYS, RATE_KEYS
 from gpt.errors import UserError
-from gpt.parts.code import Code
-from gpt.parts.provenance import Checkout
 from gpt.records.checkpoint import METRICS_FILE
 from gpt.records.experiment import Experiment
 from gpt.records.metrics import read_metrics
 from gpt.training.ancestry import Checkpoint
 from gpt.training.plan import Plan
-from gpt.training.vetting import describe_code
 
 # The ranks are set up before a parent is read, and the rest is about the parent's own folder.
 NOT_INHERITED = {"device", "precision", "deterministic", "collective_timeout", "keep_steps"}
@@ -38,7 +35,7 @@ def with_parents_warmup(config: Config, parent: Config) -> Config:
     return config.model_copy(update={"train": train.model_copy(update={"warmup_steps": steps})})
 
 
-def check_branch(branch: Experiment, code: Code, parent: Checkpoint) -> list[str]:
+def check_branch(branch: Experiment, parent: Checkpoint) -> list[str]:
     """Refuse one that differs in more than it may. Returns remarks."""
     theirs, plan, step = parent.manifest.config, Plan.of(branch.config), parent.manifest.step
     if plan.steps <= step:
@@ -47,9 +44,9 @@ def check_branch(branch: Experiment, code: Code, parent: Checkpoint) -> list[str
             "train.tokens, which counts the parent's too, or branch from an earlier checkpoint."
         )
     rates = {key: getattr(theirs.train, key) for key in RATE_KEYS}
-    record = describe_code(branch.config.updated(train=rates), code, Checkout())
-    del record.behaviour["schedule"]
-    record.options = {k: v for k, v in record.options.items() if not k.startswith("train.schedule")}
+    record = branch.code and branch.code.model_copy()
+    if record:
+        record.options = {k: v for k, v in record.options.items() if "train.schedule" not in k}
     undone = {key: getattr(theirs.train, key) for key in (*BRANCH_KEYS, "branch_from")}
     slices = {key: getattr(theirs.data, key) for key in ("validation", "test")}
     config = branch.config.updated(train=undone, data=slices)

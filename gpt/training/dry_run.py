@@ -12,7 +12,8 @@ from gpt.training.forecast import Machine, cost_fields
 from gpt.training.preflight import Preflight
 from gpt.training.recipe import Resolver
 from gpt.training.saving.resume import OWN_FOLDER
-from gpt.training.vetting import check_parts
+from gpt.training.unread_settings import check_shipped_parts
+from gpt.training.vetting import check_parts, remarks_on_parts
 
 
 def describe_run(
@@ -22,14 +23,22 @@ def describe_run(
     ranks: int,
     price: float | None,
     trust_code: bool,
+    accept_code_change: bool,
 ) -> dict[str, str]:
     own = own_ancestor(folder) if build_config(settings).train.parent else None
     recipe = Resolver(trust_code).resolve(settings, own)
     config = recipe.config
-    for remark in check_parts(config):
+    is_new = not folder.checkpoints()
+    if is_new:
+        check_shipped_parts(config, settings)
+    check_parts(config, recipe.code, is_new=is_new)
+    for remark in remarks_on_parts(config):
         console.say(remark)
     preflight = Preflight(recipe, datasets, ranks, is_dry=True)
     preflight.check_folder(folder, config.train.seed, OWN_FOLDER)
+    change = preflight.code_change(folder)
+    if change and not accept_code_change:
+        raise change.refusal(datasets, OWN_FOLDER)
     if (left := preflight.steps_left(folder)) is not None:
         folder.check_is_ours()
         files.check_can_make(folder.path)

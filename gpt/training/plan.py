@@ -10,6 +10,7 @@ from gpt.model.size import count_parameters, flops_per_token
 from gpt.training.optim.schedules import warmup_steps
 
 CHINCHILLA_TOKENS_PER_PARAMETER = 20
+CODE_BYTES = 2**19  # of the source that a checkpoint keeps
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class Plan:
         share = step / self.warmup_steps if is_rising else float(self.schedule(step, self.steps))
         return self.train.learning_rate_scale * share
 
+    def sample_schedule(self) -> list[float]:
+        """The factors of up to 16,384 steps, from the first to the last."""
+        stride = -(-self.steps // 2**14)
+        return [self.lr_factor(step) for step in (*range(1, self.steps, stride), self.steps)]
+
     def disk_needed(self, first_step: int = 0, last_step: int | None = None, kept: int = 0) -> int:
         """The most bytes that these steps add to a folder that has `kept` checkpoints already."""
         interval = self.train.checkpoint_interval
@@ -69,5 +75,5 @@ class Plan:
         # An old checkpoint is deleted only once its successor is safe.
         at_once = self.train.keep_checkpoints + self.train.keep_best + 1
         metrics = 350 * last_step
-        checkpoint = 12 * self.parameters + metrics  # fp32 weights and up to two moments
+        checkpoint = 12 * self.parameters + metrics + CODE_BYTES  # weights and up to two moments
         return (min(saves, max(1, at_once - kept)) + chosen) * checkpoint + 2 * metrics + 2**20

@@ -15,12 +15,14 @@ from gpt.records.experiment import Experiment
 from gpt.records.identity import CodeRecord
 from gpt.records.run_folder import RunFolder
 from gpt.training.branching import check_branch
+from gpt.training.code_check import BRANCH_KINDS, Change, change_in_folder
+from gpt.training.code_identity import describe_code, source_difference
 from gpt.training.devices.device import choose_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.plan import Plan
 from gpt.training.recipe import Recipe
 from gpt.training.saving.resume import check_same
-from gpt.training.vetting import describe_code
+from gpt.training.vetting import check_kept_steps
 
 
 def experiment_of(
@@ -57,6 +59,7 @@ class Preflight:
         self.microbatch, self.data = None, None
 
         rank_share(config.train, ranks)
+        check_kept_steps(config, recipe.trunk.manifest.step if recipe.trunk else 0)
         if is_dry and lacks_its_gpu(config):
             self.unchecked.append("the GPUs, as there is none here")
         else:
@@ -96,10 +99,22 @@ class Preflight:
                 earlier, self.like(earlier, seed, or_its_branch=or_its_branch), folder, remedy
             )
         elif trunk := self.recipe.trunk:
-            for remark in check_branch(self.experiment, self.recipe.code, trunk):
+            for remark in check_branch(self.experiment, trunk):
                 say(remark)
         elif self.data:
             check_held_out(self.data)
+
+    def code_change(self, folder: RunFolder, *, check_logits: bool = True) -> Change | None:
+        """Since the run's last launch, or for a new branch since its parent's checkpoint."""
+        code, trunk = self.recipe.code, self.recipe.trunk
+        if not trunk or folder.checkpoints():
+            is_begun = folder.report_file.exists() or folder.checkpoints()
+            if not is_begun:
+                return None
+            return change_in_folder(folder, self.experiment, code, check_logits=check_logits)
+        path, parent = trunk
+        difference = source_difference(parent, path, self.experiment, code, BRANCH_KINDS)
+        return Change(difference, parent, path) if difference else None
 
     def steps_left(self, folder: RunFolder) -> int | None:
         """None for a run that is finished. One that has 0 left still has to be tested."""

@@ -12,23 +12,22 @@ from gpt.data.dataset import TokenData, open_dataset
 from gpt.errors import UserError
 from gpt.inference.loading import LoadedModel, load_model
 from gpt.model.build import build_model, nudge
-from gpt.model.registry import REGISTRY, factory_of
+from gpt.model.registry import factory_of
 from gpt.model.transformer import GPT
 from gpt.model.weights import assemble
-from gpt.parts.binding import Blame, bind
+from gpt.parts.binding import Blame, bind, shipped_parts
 from gpt.parts.code import Code, read_code
 from gpt.parts.extract import extract
 from gpt.parts.importer import run_code
 from gpt.parts.notebook import write_down
-from gpt.parts.trust import check_trusted
+from gpt.parts.trust import check_trusted, unknown_files
 from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.experiment import LOCAL_MODEL
 from gpt.records.lineage import Start
 from gpt.training.ancestry import Ancestor, Checkpoint, checkpoint_as_ancestor, model_as_ancestor
-from gpt.training.behaviour import measure_behaviour
 from gpt.training.branching import inherited_settings, with_parents_warmup
+from gpt.training.code_identity import own_kinds
 from gpt.training.plan import Plan
-from gpt.training.vetting import own_choices
 
 # These describe how a model is trained, and not what its weights compute.
 NOT_INHERITED = {"drop_rate", "init", "zero_init"}
@@ -109,7 +108,6 @@ class Resolver:
                 code |= (own := read_code([Path(path)], origin))
                 if not self.trust_code and came_with_a_model(Path(origin)):
                     check_trusted(own, origin)
-            _refuse_shipped_names(code)
             self._codes[paths] = code
         return self._codes[paths]
 
@@ -142,15 +140,6 @@ class Resolver:
         return own if found and found.sha256 == own.start.sha256 else own._replace(start=found)
 
 
-def _refuse_shipped_names(code: Code) -> None:
-    for kind, name in run_code(code):
-        if name in REGISTRY[kind]:
-            raise UserError(
-                f"{', '.join(code.imports)}: {name} is the name of a {kind} that gptlab ships. "
-                "Register yours under another."
-            )
-
-
 def _inherit_settings(config: Config, settings: list[Setting], source: ModelConfig) -> Config:
     """The model's keys that the user left out, and the options of each part that stays."""
     own = config.model.model_fields_set | NOT_INHERITED
@@ -166,10 +155,12 @@ def _inherit_settings(config: Config, settings: list[Setting], source: ModelConf
 def _inherit_parts(config: Config, code: Code, source: Code, is_trusted: bool) -> Code:
     """Those that the user does not import."""
     named = [(kind, str(chosen(config.model, kind))) for kind in NETWORK_KINDS]
-    known = {*run_code(code), *((kind, name) for kind in REGISTRY for name in REGISTRY[kind])}
-    if missing := [key for key in named if key not in known]:
-        if not is_trusted:
-            check_trusted(source, "The run")
+    missing = [key for key in named if key not in run_code(code)]
+    if not missing or not source.files:
+        return code
+    if not is_trusted and not shipped_parts().keys() >= set(missing):
+        check_trusted(source, "The run")
+    if is_trusted or not unknown_files(source):
         code |= extract(source, missing, INHERITED_FILE)
     return code
 
@@ -184,16 +175,11 @@ def bind_config(config: Config, code: Code, blame: Blame = str) -> Config:
 
 def _with_notebook_parts(config: Config, code: Code) -> Code:
     """Add a copy of the parts that no file defines, if one can be made that behaves as they do."""
-    keys = {(kind, str(choice)): choice for kind, choice in own_choices(config).items()}
+    keys = {(kind, str(config.choices[kind])): config.choices[kind] for kind in own_kinds(config)}
     live = {key: factory_of(key[0], c) for key, c in keys.items() if key not in run_code(code)}
     if not live or not (copy := write_down(live)):
         return code
-    wanted = measure_behaviour(config)
-    try:
-        both = code | copy
-        return both if measure_behaviour(bind_config(config, both)) == wanted else code
-    except Exception:  # the copy is at fault, since the parts themselves have just run
-        return code
+    return code | copy
 
 
 def _pretrained(config: Config, source: LoadedModel, name: str) -> GPT:
@@ -204,7 +190,7 @@ def _pretrained(config: Config, source: LoadedModel, name: str) -> GPT:
         if ours != theirs:
             raise UserError(f"{key} is {ours}, but that of {name} is {theirs}. Set it to {theirs}.")
     weights = source.model.state_dict()
-    if source.model.config.positions == "learned":
+    if source.model.config.positions == "learned" and "position_embedding.weight" in weights:
         table = weights["position_embedding.weight"]
         weights["position_embedding.weight"] = table[: config.model.context_length]
     return assemble(config.model, source.model.seed, weights, name)

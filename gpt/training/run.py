@@ -2,11 +2,13 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from gpt.config import Config
+from gpt.config.choice import PART_KEYS
 from gpt.config.loading import MIXTURE_KEY, Setting, build_config
 from gpt.data.dataset import TokenData, check_held_out, find_dataset, repeats
 from gpt.errors import UserError
@@ -16,11 +18,20 @@ from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
 from gpt.records.experiment import LOCAL_DATASET, Experiment
-from gpt.records.identity import CodeRecord
+from gpt.records.identity import CodeChange
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.ancestry import own_ancestor
 from gpt.training.branching import check_branch
+from gpt.training.code_check import BRANCH_KINDS, Change, change_in_folder
+from gpt.training.code_identity import (
+    OTHER_LOGITS,
+    CodeDifference,
+    describe_code,
+    late_inputs,
+    source_difference,
+    take_snapshot,
+)
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
 from gpt.training.ending import Launch, earlier_scores, finish
@@ -35,15 +46,20 @@ from gpt.training.preflight import experiment_of
 from gpt.training.rates import remember_rate
 from gpt.training.recipe import Recipe, Resolver
 from gpt.training.saving.resume import (
+    OWN_FOLDER,
     ResumePoint,
     find_resume_point,
     finished_report,
-    restore,
+    on_reader,
+    restore_optimizer,
+    restore_weights,
+    saved_history,
     saved_seed,
 )
 from gpt.training.saving.tracking import track
 from gpt.training.saving.writer import RunWriter, claim_folder
-from gpt.training.vetting import check_parts, describe_code, take_snapshot
+from gpt.training.unread_settings import check_shipped_parts
+from gpt.training.vetting import check_kept_steps, check_parts, optimizers_group, remarks_on_parts
 
 
 def train(
@@ -54,17 +70,19 @@ def train(
     *,
     stop_after: int | None = None,
     trust_code: bool = False,
+    accept_code_change: bool = False,
 ) -> RunReport:
     began, source = time.monotonic(), checkout()
     recipe = _resolve(settings, datasets, folder, world, trust_code)
-    # Before the matmuls are tuned, so that it rounds as it does in a study's own check.
-    record = world.agree(lambda: describe_code(recipe.config, recipe.code, source))
     world = world.for_run(Plan.of(recipe.config), _earlier_precision(folder, recipe))
-    fetch_while_compiling(recipe.config, datasets, world)
-    job = world.agree(lambda: _open_job(recipe, record, source, datasets, world, began))
+    with optimizers_group(recipe.config, world):
+        fetch_while_compiling(recipe.config, datasets, world)
+    job = world.agree(lambda: _open_job(recipe, source, datasets, world, began, accept_code_change))
     config = job.experiment.config
     _check_machines_agree(job.experiment, world)
-    if report := finished_report(folder, job.experiment, world):
+    report = finished_report(folder, job.experiment, world)
+    world.agree(lambda: _check_code(job, folder, world, is_finished=bool(report)))
+    if report:
         world.say(f"{folder.path} is finished, so nothing was changed.")
         return report
     if not any(world.gather(bool(folder.checkpoints()))) and not job.recipe.trunk:
@@ -72,6 +90,7 @@ def train(
 
     last_step = job.plan.steps if stop_after is None else min(stop_after, job.plan.steps)
     with (
+        optimizers_group(config, world),
         claim_folder(folder, job.snapshot, world) as writer,
         explain_failures(config, world, bool(job.experiment.fixed_microbatch)),
     ):
@@ -100,6 +119,13 @@ class Job:
     snapshot: Snapshot
     began: float
     """By `time.monotonic`."""
+    datasets: Path
+    accepts_code_change: bool
+
+    def note_late_inputs(self) -> None:
+        record = self.experiment.code
+        if record:
+            record.inputs |= late_inputs(record, self.recipe.config, self.recipe.code)
 
 
 def _resolve(
@@ -113,11 +139,17 @@ def _resolve(
     def resolve() -> Recipe:
         recipe = Resolver(trust_code).resolve(settings, ancestor)
         rank_share(recipe.config.train, world.size)
-        for remark in check_parts(recipe.config):
-            world.say(remark)
+        check_kept_steps(recipe.config, recipe.trunk.manifest.step if recipe.trunk else 0)
+        if is_new:
+            check_shipped_parts(recipe.config, settings)
         return recipe
 
-    return world.agree(resolve)
+    is_new = not any(world.gather(bool(folder.checkpoints())))
+    recipe = world.agree(resolve)
+    check_parts(recipe.config, recipe.code, world, is_new=is_new)
+    for remark in world.agree(lambda: list(remarks_on_parts(recipe.config))):
+        world.say(remark)
+    return recipe
 
 
 def _earlier_precision(folder: RunFolder, recipe: Recipe) -> str | None:
@@ -127,16 +159,56 @@ def _earlier_precision(folder: RunFolder, recipe: Recipe) -> str | None:
 
 
 def _open_job(
-    recipe: Recipe, record: CodeRecord, source: Checkout, datasets: Path, world: World, began: float
+    recipe: Recipe, source: Checkout, datasets: Path, world: World, began: float, accepts: bool
 ) -> Job:
+    record = describe_code(recipe.config, recipe.code, source)
     data = recipe.open_data(datasets)
     microbatch = microbatch_size(recipe.config, world.size, world.device)
     experiment = experiment_of(recipe, data, record, microbatch)
     experiment.precision = world.device.precision
-    for remark in check_branch(experiment, recipe.code, recipe.trunk) if recipe.trunk else ():
+    for remark in check_branch(experiment, recipe.trunk) if recipe.trunk else ():
         world.say(remark)
     snapshot = take_snapshot(recipe.code, source)
-    return Job(recipe, Plan.of(recipe.config), data, experiment, snapshot, began)
+    return Job(recipe, Plan.of(recipe.config), data, experiment, snapshot, began, datasets, accepts)
+
+
+def _check_code(job: Job, folder: RunFolder, world: World, *, is_finished: bool) -> None:
+    """Before anything is written. A run that goes on has its logits checked as it is restored."""
+    check_logits = is_finished and world.local_rank == 0
+    change = change_in_folder(folder, job.experiment, job.recipe.code, check_logits=check_logits)
+    if change and not job.accepts_code_change:
+        raise change.refusal(job.datasets, OWN_FOLDER)
+    if change and is_finished:
+        world.say(f"The result is from before the change to {', '.join(change.difference.names)}.")
+
+
+def _restore(
+    job: Job, point: ResumePoint, writer: RunWriter, world: World, *, is_branching: bool
+) -> Trainer:
+    """Refuse a checkpoint that other code has written, or record that the user accepts it."""
+    experiment, earlier, code = job.experiment, point.manifest, job.recipe.code
+
+    def refuse_unless_accepted(difference: CodeDifference | None) -> None:
+        if difference and not job.accepts_code_change:
+            raise Change(difference, earlier, point.path).refusal(job.datasets, OWN_FOLDER)
+
+    kinds = BRANCH_KINDS if is_branching else PART_KEYS
+    compare = partial(source_difference, earlier, point.path, experiment, code, kinds)
+    difference = on_reader(compare, point, world)
+    refuse_unless_accepted(difference)
+    model = construct(experiment.config.model, saved_seed(point, world))
+    trainer = Trainer(model, experiment.config, world)
+    if not restore_weights(trainer, point):
+        difference = difference or OTHER_LOGITS
+    refuse_unless_accepted(difference)
+    restore_optimizer(trainer, point, is_new_code=bool(difference))
+
+    experiment.code_changes = list(earlier.code_changes)
+    if difference:
+        experiment.code_changes.append(CodeChange(step=earlier.step, names=difference.names))
+        world.agree(partial(writer.keep_earlier_code, point.path, earlier.step, difference.diff))
+        world.say(f"Carrying on after a change to {', '.join(difference.names)}")
+    return trainer
 
 
 def _attempt(
@@ -157,11 +229,10 @@ def _attempt(
     world.say("\n".join([*repeats(data, config, plan.tokens), _introduction(config, plan, world)]))
 
     if point:
-        model = construct(config.model, saved_seed(point, world))
+        trainer = _restore(job, point, writer, world, is_branching=not is_resumed)
     else:
-        model = world.agree(job.recipe.initial_model)
-    trainer = Trainer(model, config, world)
-    history = restore(trainer, point) if point else []
+        trainer = Trainer(world.agree(job.recipe.initial_model), config, world)
+    history = saved_history(point, world) if point else []
     watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
     watch.replay(history)
     if point:
@@ -179,7 +250,19 @@ def _attempt(
     benchmarks = world.agree(lambda: earlier_scores(folder, len(history)))
     with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
         writer.begin(config, history)
-        run = Run(run_id, experiment, plan, data, trainer, writer, tracker, watch, stop, history)
+        run = Run(
+            run_id,
+            experiment,
+            job.note_late_inputs,
+            plan,
+            data,
+            trainer,
+            writer,
+            tracker,
+            watch,
+            stop,
+            history,
+        )
         first = run.step
         if point and not is_resumed:  # so that it no longer needs its parent
             save_checkpoint(run, is_leaving=True)
@@ -217,7 +300,8 @@ def _check_machines_agree(experiment: Experiment, world: World) -> None:
             differing.append("the token files")
         if [*other.config.data.weights.values()] != [*first.config.data.weights.values()]:
             differing.append(MIXTURE_KEY)
-        if not differing and first.code and other.code and other.code.change_from(first.code):
+        codes = [record.code and record.code.fingerprint for record in (first, other)]
+        if not differing and codes[0] != codes[1]:
             differing.append("their code")
         # These decide when ranks talk.
         for key in ("checkpoint_interval", "probe_interval", "divergence_patience", "keep_steps"):

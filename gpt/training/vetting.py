@@ -1,99 +1,84 @@
-"""Check a run's parts before it starts, and record which code they are."""
+"""Check a run's parts before it starts."""
 
-import json
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
-import numpy as np
 import torch
 
-import gpt
 from gpt.config import Config
-from gpt.config.choice import Choice
-from gpt.config.loading import part_key
+from gpt.config.choice import PART_KEYS
 from gpt.errors import UserError
-from gpt.model.build import construct
-from gpt.model.registry import factory_of, is_ours
+from gpt.model.registry import REGISTRY, factory_of, is_ours
+from gpt.model.seeding import CPU
 from gpt.model.size import has_only_our_parts
 from gpt.parts.checks import check_model
 from gpt.parts.checks.bf16 import bf16_obstacle
-from gpt.parts.checks.traits import depends_on_microbatch, unzeroed_parts
+from gpt.parts.checks.traits import unzeroed_parts
 from gpt.parts.code import Code
-from gpt.parts.extract import extract, numbers_by_function
-from gpt.parts.miniature import miniature
-from gpt.parts.options import defaults_of
-from gpt.parts.provenance import CHECKSUMS, Checkout
-from gpt.records.code_folder import DIFF_FILE, Snapshot
-from gpt.records.identity import CodeRecord
-from gpt.training.behaviour import (
-    ALONE,
-    feed_gradients,
-    measure_behaviour,
-    noisy_miniature,
-    rounding_signature,
-    sample_schedule,
-    small_weights,
-)
-from gpt.training.optim.updater import Updater
+from gpt.parts.miniature import noisy_miniature
+from gpt.training.code_identity import own_kinds
+from gpt.training.devices.device import Device
+from gpt.training.devices.world import World, process_group
+from gpt.training.optim.checks import check_optimizer
 from gpt.training.plan import Plan
+from gpt.training.unread_settings import check_own_parts
 
-TRIAL_STEPS = 3
 CHECKED_LAYERS = 12
+ALONE = World(Device(CPU, "cpu", "fp32", compiled=False))
 
 
-def check_parts(config: Config) -> list[str]:
-    """Refuse what cannot work. Returns remarks on what works, but perhaps not as it was meant."""
-    model = noisy_miniature(_no_deeper_than_needed(config))
-    check_model(model)
+def check_parts(config: Config, code: Code, world: World = ALONE, *, is_new: bool = True) -> None:
+    """Refuse what cannot work. Every rank has to call it.
+
+    A run that has begun may carry on with a setting that it has ignored from its start.
+    """
+    world.agree(lambda: check_model(noisy_miniature(_no_deeper_than_needed(config).model)))
     _check_schedule(config)
-    if (last := max(config.train.keep_steps, default=0)) > (steps := Plan.of(config).steps):
-        raise UserError(
-            f"train.keep_steps has {last:,}, but the run ends at step {steps:,}. Drop it."
+    with optimizers_group(config, world):
+        if not is_ours("optimizer", config.train.optimizer):
+            check_optimizer(config, world)
+        if is_new:
+            check_own_parts(config, code, world)
+
+
+def check_kept_steps(config: Config, first_step: int = 0) -> None:
+    """`first_step` is the one at which a branch leaves its parent."""
+    steps = Plan.of(config).steps
+    for step in config.train.keep_steps:
+        if step > steps:
+            raise UserError(
+                f"train.keep_steps has {step:,}, but the run ends at step {steps:,}. Drop it."
+            )
+        if step < first_step:
+            raise UserError(
+                f"train.keep_steps has {step:,}, but the branch begins at step {first_step:,}. "
+                "Drop it, or branch from an earlier checkpoint."
+            )
+
+
+def optimizers_group(config: Config, world: World) -> AbstractContextManager[None]:
+    """A user's optimizer may call torch.distributed, even in a lone process."""
+    factory = factory_of("optimizer", config.train.optimizer)
+    is_known = str(getattr(factory, "__module__", "")).startswith(("gpt.", "torch."))
+    return nullcontext() if is_known else process_group(world.device)
+
+
+def remarks_on_parts(config: Config) -> Iterator[str]:
+    """On what works, but perhaps not as it was meant."""
+    for kind in own_kinds(config):
+        choice = config.choices[kind]
+        if REGISTRY[kind].get(choice) not in (None, factory_of(kind, choice)):
+            yield f"{PART_KEYS[kind]} {choice} is your part, and not the shipped one of that name."
+    yield from _half_precision_warnings(config)
+    if has_only_our_parts(config.model):
+        return
+    for part in unzeroed_parts(noisy_miniature(config.model)):
+        yield (
+            f"{part} has no layer named `out`, so none of its layers starts "
+            f"{'at zero' if config.model.zero_init else 'smaller'} as the shipped ones' do. Name "
+            "the layers that write to the residual stream in its `output_layers`."
         )
-    if not is_ours("optimizer", config.train.optimizer):
-        _check_optimizer(config)
-    return _half_precision_warnings(config) + [
-        f"{part} has no layer named `out`, so none of its layers starts "
-        f"{'at zero' if config.model.zero_init else 'smaller'} as the shipped ones' do. Name the "
-        "layers that write to the residual stream in its `output_layers`."
-        for part in unzeroed_parts(model)
-    ]
-
-
-def describe_code(config: Config, code: Code, checkout: Checkout) -> CodeRecord:
-    own = own_choices(config)
-    options: dict[str, object] = {}
-    for kind, choice in config.choices.items():
-        options |= defaults_of(kind, choice, factory_of(kind, choice))
-    options |= {k: v for k, v in config.fixed_settings().items() if part_key(k) not in (None, k)}
-    try:
-        numbers = numbers_by_function(extract(code, own.items()))
-    except UserError:  # only an export needs them cut out
-        numbers = {}
-    behaviour = measure_behaviour(config)
-    if config.train.init_from:
-        del behaviour["init"]
-    return CodeRecord(
-        version=gpt.__version__,
-        commit=checkout.commit,
-        files=code.checksums,
-        package=CHECKSUMS,
-        own_kinds=list(own),
-        options=options,
-        numbers=numbers,
-        rounding=rounding_signature(),
-        parameters=Plan.of(config).parameters,
-        depends_on_microbatch=depends_on_microbatch(noisy_miniature(config)),
-        behaviour=behaviour,
-    )
-
-
-def take_snapshot(code: Code, checkout: Checkout) -> Snapshot:
-    diff = {DIFF_FILE: checkout.diff} if checkout.diff else {}
-    return Snapshot(code.files | diff, gpt.__version__, checkout.commit)
-
-
-def own_choices(config: Config) -> dict[str, Choice]:
-    """The user's parts, by kind."""
-    return {kind: choice for kind, choice in config.choices.items() if not is_ours(kind, choice)}
 
 
 def _no_deeper_than_needed(config: Config) -> Config:
@@ -116,47 +101,11 @@ def _half_precision_warnings(config: Config) -> list[str]:
 
 def _check_schedule(config: Config) -> None:
     name, plan = f"train.schedule {config.train.schedule}", Plan.of(config)
-    rates = sample_schedule(plan)
-    if not (np.isfinite(rates) & (rates >= 0)).all():
+    rates = plan.sample_schedule()
+    if not all(0 <= rate < math.inf for rate in rates):
         raise UserError(f"{name} gives a negative or infinite rate. Return a share of the peak.")
-    if not np.array_equal(rates, sample_schedule(plan)):
+    if rates != plan.sample_schedule():
         raise UserError(
             f"{name} gives another rate when it is asked again, so a run could not resume. Compute "
             "the rate from the step alone."
-        )
-
-
-def _check_optimizer(config: Config) -> None:
-    def new_updater() -> Updater:
-        small_weights(model := construct(miniature(config.model), 0))
-        return Updater(model, config.train, ALONE)
-
-    def are_equal(one: Updater, other: Updater) -> bool:
-        pairs = zip(one.trained, other.trained)
-        return all(a.allclose(b, 0, 0, equal_nan=True) for a, b in pairs)
-
-    unbroken, slower, resumed = new_updater(), new_updater(), new_updater()
-    for step in range(TRIAL_STEPS):
-        feed_gradients(unbroken, step)
-        feed_gradients(slower, step, lr_factor=0.5)
-    name = f"train.optimizer {config.train.optimizer}"
-    if config.train.learning_rate and are_equal(unbroken, slower):
-        raise UserError(
-            f"{name} ignores its groups' `lr`, so it would have no warm-up and no schedule. Read "
-            'group["lr"] in every step.'
-        )
-
-    saved = unbroken.state()
-    state = resumed.state().to_receive(json.loads(json.dumps(saved.layout)), torch.device("cpu"))
-    for source, target in (saved.tensors, state.tensors), (unbroken.parameters, resumed.parameters):
-        for key, tensor in target.items():
-            tensor.detach().copy_(source[key])
-    resumed.load_state(state)
-    for step in range(TRIAL_STEPS, 2 * TRIAL_STEPS):
-        feed_gradients(unbroken, step)
-        feed_gradients(resumed, step)
-    if not are_equal(unbroken, resumed):
-        raise UserError(
-            f"{name} has state that a checkpoint cannot hold, so a run could not resume. Keep it "
-            "in tensors, numbers and text, or in lists and dicts of them."
         )

@@ -10,13 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 from gpt.config import ModelConfig
 from gpt.errors import first_line
-from gpt.model.build import build_model
 from gpt.model.objective import Objective
-from gpt.model.passes import add_noise, fixed_ids, gradients
+from gpt.model.passes import fixed_ids, gradients, without_reentry
 from gpt.model.precision import autocast
 from gpt.model.seeding import CPU, seeded
 from gpt.model.size import has_only_our_parts, network_factories
-from gpt.parts.miniature import miniature
+from gpt.parts.miniature import noisy_miniature
 
 MATMULS = {"__matmul__", "matmul", "mm", "bmm", "einsum", "tensordot", "linear"}
 LARGE = 16  # from which bf16 is off by 0.06, as an angle must not be
@@ -44,11 +43,10 @@ def bf16_obstacle(config: ModelConfig) -> str | None:
 
 @functools.lru_cache(256)
 def _try_out(config: ModelConfig, *versions_of_its_parts: object) -> str | None:
-    model = build_model(miniature(config), 0)
-    add_noise(model, 0.3, seed=0)
+    model = noisy_miniature(config)
     batch = fixed_ids(1, model.config.context_length + 1, model.config.vocab_size)
     try:
-        with seeded("bf16"), torch.enable_grad():
+        with seeded("bf16"), torch.enable_grad(), without_reentry():
             with autocast(CPU, torch.bfloat16):
                 loss, _ = Objective(model, torch.bfloat16)(batch, torch.ones(()))
                 with _CoarseConstants() as constants:

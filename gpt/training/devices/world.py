@@ -22,7 +22,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from gpt.config import TrainConfig
-from gpt.console import library_output_to_stderr, say
+from gpt.console import STDERR, library_output_to, say
 from gpt.errors import RankLostError, UserError, first_line
 from gpt.training.devices import cpu, host_memory
 from gpt.training.devices.cpu import CpuMode
@@ -149,7 +149,7 @@ def join_world(config: TrainConfig) -> Iterator[World]:
         launch = _name_launch(store, rank, size)
         if interface := _interface_for_gloo():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        with library_output_to_stderr():
+        with library_output_to(STDERR):
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.is_cuda else "gloo",
                 store=dist.PrefixStore(launch, store),
@@ -169,6 +169,21 @@ def join_world(config: TrainConfig) -> Iterator[World]:
     gc.collect()  # DDP's cycles would keep the group's threads alive into the interpreter's exit
     # Not on the way out of an error: closing the group would wait for the other ranks.
     dist.destroy_process_group()
+
+
+@contextmanager
+def process_group(device: Device) -> Iterator[None]:
+    """That of the ranks, or for a lone process a group of one."""
+    if dist.is_initialized():
+        yield
+        return
+    backend = "cpu:gloo,cuda:nccl" if device.is_cuda else "gloo"
+    with Path(os.devnull).open("w") as nowhere, library_output_to(nowhere.fileno()):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
 def _interface_for_gloo() -> str | None:

@@ -29,6 +29,7 @@ from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.probes import probe
 from gpt.training.loop.step import Trainer
 from gpt.training.plan import Plan
+from gpt.training.saving.optimizer_file import collect
 from gpt.training.saving.tracking import Tracker
 from gpt.training.saving.writer import RunWriter
 
@@ -43,6 +44,7 @@ class Run:
 
     id: str
     experiment: Experiment
+    note_late_inputs: Callable[[], None]
     plan: Plan
     data: TokenData
     trainer: Trainer
@@ -196,7 +198,8 @@ def held_out_loss(run: Run, tokens: HeldOut, what: str) -> HeldOutLoss | None:
     file, part = tokens.file, tokens.part
     share = (world.rank, world.size)
     dtype = DTYPES[world.device.test_precision]
-    sums = loss_sums(run.trainer.model, file, part, length, dtype, share, carry_on)
+    with run.trainer.updater.eval_weights():
+        sums = loss_sums(run.trainer.model, file, part, length, dtype, share, carry_on)
     sums = world.sum(sums)
     is_whole = sums[0] == file.count_sequences(length, part)
     return HeldOutLoss.from_sums(sums, length) if is_whole else None
@@ -212,11 +215,14 @@ def save_checkpoint(run: Run, *, is_leaving: bool) -> None:
     """A state that may be diverging is saved only on the way out, and only if it is finite."""
     is_good = run.watch.is_healthy and not run.watch.is_hopeless(run.val_loss or 0)
     if has_finite_weights(run.trainer) if is_leaving else is_good:
+        run.note_late_inputs()
         manifest = Manifest(
             **dict(run.experiment), run_id=run.id, step=run.step, val_loss=run.val_loss
         )
         bad_since = run.watch.bad_since or (run.step + 1 if is_good else run.step)
-        run.writer.save(run.trainer, manifest, run.history, bad_since - 1)
+        state = collect(run.trainer.updater, run.trainer.world)
+        with run.trainer.updater.eval_weights():
+            run.writer.save(run.trainer.model, state, manifest, run.history, bad_since - 1)
 
 
 def has_finite_weights(trainer: Trainer) -> bool:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpt.model.objective import Objective
-from gpt.model.passes import gradients, measuring
+from gpt.model.passes import gradients, measuring, without_reentry
 from gpt.model.transformer import GPT
 from gpt.records.metrics import LayerProbe
 from gpt.training.devices.device import Device
@@ -18,7 +18,7 @@ def probe(model: GPT, batch: Tensor, device: Device) -> list[LayerProbe]:
     ]
     batch = device.upload(batch)
     scale = torch.full((), 1 / batch[:, 1:].numel(), device=batch.device)
-    with measuring(model):
+    with measuring(model), without_reentry():
         found = gradients(model, Objective(model)(batch, scale)[0])
     for hook in hooks:
         hook.remove()

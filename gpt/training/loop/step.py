@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gpt.config import Config
 from gpt.errors import UserError, first_line
 from gpt.model.objective import Objective
-from gpt.model.passes import keeping_buffers
+from gpt.model.passes import keeping_buffers, without_reentry
 from gpt.model.seeding import reseed
 from gpt.model.size import has_only_our_parts
 from gpt.model.transformer import GPT
@@ -111,7 +111,7 @@ class Trainer:
     ) -> tuple[Tensor, Scalars]:
         """What `objective` gives for the microbatch that starts at row `first`."""
         reseed(self.config.train.seed, step, self.rows[first], device=self.device.target)
-        with self.device.autocast():
+        with self.device.autocast(), without_reentry():
             # A copy is aligned as compiled kernels expect, which a view may not be.
             return objective(batch[first : first + self.microbatch].clone(), scale)
 

@@ -31,7 +31,7 @@ def parameter_groups(model: GPT, config: TrainConfig) -> list[Group]:
             empty = {"params": [], "matrices": [], "lr": rate, "weight_decay": float(decay)}
             group = groups.setdefault((rate, decay), empty)
             group["params"].append(role.parameter)
-            group["matrices"].append(_count_matrices(role))
+            group["matrices"].append(count_matrices(role))
     return list(groups.values())
 
 
@@ -57,7 +57,7 @@ def _plain_name(role: Role) -> str:
     return "embeddings" if role.is_embedding else "head" if role.kind == "head" else "matrices"
 
 
-def _count_matrices(role: Role) -> int:
+def count_matrices(role: Role) -> int:
     """A parameter of three dimensions may be a stack, or a kernel. Only its part can tell."""
     tensor = role.parameter
     if not role.name.startswith("blocks.") or not role.is_matrix or tensor.dtype != torch.float32:

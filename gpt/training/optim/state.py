@@ -19,6 +19,7 @@ from gpt.errors import UserError
 from gpt.training.optim.groups import GROUP_KEYS
 
 SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+PLAIN = bool | int | float | str | None
 NOT_STATE = ("defaults", "grad_scale", "found_inf")
 
 Node = Any
@@ -30,13 +31,20 @@ class State:
     outline: Node = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """The live ones, with a parameter's under its name, as in head.weight.exp_avg."""
+    constants: dict[str, Node] = field(default_factory=dict)
+    """The plain values that are still as the constructor set them, by their paths."""
 
     @property
     def layout(self) -> dict[str, Any]:
         """All but the values, for JSON."""
         table = {n: [list(t.shape), str(t.dtype), t.is_cpu] for n, t in self.tensors.items()}
         is_all_cpu = all(tensor.is_cpu for tensor in self.tensors.values())
-        return {"outline": self.outline, "tensors": table, "is_all_cpu": is_all_cpu}
+        return {
+            "outline": self.outline,
+            "constants": self.constants,
+            "tensors": table,
+            "is_all_cpu": is_all_cpu,
+        }
 
     def to_receive(self, layout: Mapping[str, Any], device: torch.device) -> "State":
         """A state of a saved layout, in this one's tensors as far as it has them."""
@@ -48,7 +56,7 @@ class State:
                 is_host = is_cpu and (not layout["is_all_cpu"] or name.endswith(".step"))
                 own = torch.empty(shape, dtype=dtype, device="cpu" if is_host else device)
             tensors[name] = own
-        return State(layout["outline"], tensors)
+        return State(layout["outline"], tensors, layout.get("constants", {}))
 
 
 def _is_ours(optimizer: Any) -> bool:
@@ -65,15 +73,31 @@ def _helper_class(optimizer: Any, name: str) -> type | None:
     return found if found.__module__.partition(".")[0] == home.partition(".")[0] else None
 
 
-def read_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> State:
+def read_state(
+    optimizer: Any, parameters: Mapping[str, Tensor], initial: Mapping[str, Node] | None = None
+) -> State:
+    """`initial` has the constants of the optimizer as it was made. Left out, it is being made.
+
+    Constants are kept apart from the outline, so that a resume can leave them to the constructor
+    when the code or the number of ranks has changed.
+    """
     state = State()
     names = {id(tensor): name for name, tensor in parameters.items()}
     paths: dict[int, str] = {}
 
+    def encode_entry(value: Any, path: str) -> Node:
+        node = encode(value, path)
+        items = value if isinstance(value, tuple | list) else [value]
+        is_plain = all(isinstance(item, PLAIN) for item in items)
+        if is_plain and (initial is None or initial.get(path, {}) == node):
+            state.constants[path] = node
+            return {"constant": path}
+        return node
+
     def encode(value: Any, path: str) -> Node:
         if isinstance(value, np.generic):
             return encode(value.item(), path)
-        if value is None or isinstance(value, bool | int | float | str):
+        if isinstance(value, PLAIN):
             return value
         if id(value) in names:
             return {"parameter": names[id(value)]}
@@ -84,7 +108,8 @@ def read_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> State:
             return {"generator": value.get_state().numpy().tobytes().hex()}
         if isinstance(value, Mapping):
             keys = [(encode(key, path), names.get(id(key), key), key) for key in value]
-            return {"dict": [[k, encode(value[key], f"{path}.{name}")] for k, name, key in keys]}
+            pairs = [[k, encode_entry(value[key], f"{path}.{name}")] for k, name, key in keys]
+            return {"dict": pairs}
         for kind, sequence in SEQUENCES.items():
             if isinstance(value, sequence):
                 items = [encode(item, f"{path}.{n}") for n, item in enumerate(value)]
@@ -115,6 +140,8 @@ def write_state(optimizer: Any, parameters: Mapping[str, Tensor], state: State) 
 
     def decode(node: Node, own: Any = None) -> Any:
         match node:
+            case {"constant": path}:
+                return decode(state.constants.get(path, {}), own)
             case {"parameter": name}:
                 return parameters[name]
             case {"tensor": name}:

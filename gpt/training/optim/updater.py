@@ -1,6 +1,8 @@
 """From gradients to new weights, through any optimizer."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from gpt.config import TrainConfig
 from gpt.errors import UserError
+from gpt.model.passes import keeping_weights
 from gpt.model.registry import instantiate
 from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
@@ -47,7 +50,7 @@ class Updater:
     """
 
     def __init__(self, model: GPT, config: TrainConfig, world: World) -> None:
-        self.config, self.scaler = config, LossScaler(world.device)
+        self.model, self.config, self.scaler = model, config, LossScaler(world.device)
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.trained = [tensor for tensor in model.parameters() if tensor.requires_grad]
         offered = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
@@ -62,15 +65,33 @@ class Updater:
                 f"train.optimizer {config.optimizer} needs a closure, but a step computes its "
                 "gradient only once. Choose one whose `step` needs no argument."
             )
+        # Schedule-free and averaging optimizers hold other weights for evaluation.
+        self.has_modes = hasattr(self.optimizer, "train") and hasattr(self.optimizer, "eval")
+        if self.has_modes:
+            self.optimizer.train()
+        self.constants = read_state(self.optimizer, self.parameters).constants
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.named_rates = name_rates(model, self.optimizer.param_groups)
         can_guard = getattr(self.optimizer, "_step_supports_amp_scaling", False)
         self.guards_itself = can_guard and world.device.optimizer_guards_itself
 
     def state(self) -> State:
-        state = read_state(self.optimizer, self.parameters)
+        state = read_state(self.optimizer, self.parameters, self.constants)
         state.tensors |= {"scaler.scale": self.scaler.scale, "scaler.quiet": self.scaler.quiet}
         return state
+
+    @contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """Put in the weights that are to be measured and saved. Every rank has to call it."""
+        if not self.has_modes:
+            yield
+            return
+        with keeping_weights(self.model):  # as the way back may round
+            with torch.no_grad():
+                self.optimizer.eval()
+            yield
+            with torch.no_grad():
+                self.optimizer.train()
 
     def load_state(self, state: State) -> None:
         """`state` is from `State.to_receive`, and has been filled."""

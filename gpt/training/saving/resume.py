@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gpt.config.schema import BRANCH_KEYS
 from gpt.errors import UserError
-from gpt.inference.loading import changed_code
 from gpt.model.outputs import computes
 from gpt.model.weights import first_misfit, read_header, read_metadata, read_shapes, read_tensors
 from gpt.records.checkpoint import (
@@ -21,13 +20,13 @@ from gpt.records.checkpoint import (
     damage,
     manifests,
 )
-from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.experiment import Experiment
 from gpt.records.metrics import StepMetrics, from_lines
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.world import World
 from gpt.training.loop.step import Trainer
+from gpt.training.saving.optimizer_file import distribute
 from gpt.training.saving.writer import RunWriter
 
 T = TypeVar("T")
@@ -78,11 +77,9 @@ def check_same(
     earlier: Experiment, now: Experiment, folder: RunFolder, remedy: str = OWN_FOLDER
 ) -> None:
     if changes := now.changes_from(earlier):
-        has_files = earlier.code and earlier.code.files
-        copy = f" (its own code is in {folder.path / CODE_FOLDER})" if has_files else ""
         raise UserError(
             f"{folder.path} holds a different experiment: {'; '.join(changes)}. Change that back "
-            f"to continue it{copy}, {remedy}.{_way_on(earlier, now, folder)}"
+            f"to continue it, {remedy}.{_way_on(earlier, now, folder)}"
         )
 
 
@@ -100,35 +97,40 @@ def _way_on(earlier: Experiment, now: Experiment, folder: RunFolder) -> str:
 def saved_seed(point: ResumePoint, world: World) -> int:
     """That of the parts' constructors, which with `init_from` is the first run's."""
     path = point.path / WEIGHTS_FILE
-    header = _on_reader(lambda: read_header(path), point, world)
+    header = on_reader(lambda: read_header(path), point, world)
     return header.seed if header else 0
 
 
-def restore(trainer: Trainer, point: ResumePoint) -> list[StepMetrics]:
-    """One rank reads the checkpoint into place and sends it on. Returns the run's history."""
-    world, path = trainer.world, point.path
-    state = trainer.updater.state()
-    # Format 1 has no layout, and only our own optimizers, which have theirs from the start.
-    if layout := _on_reader(lambda: read_metadata(path / OPTIMIZER_FILE), point, world):
-        state = state.to_receive(layout, world.device.target)
-
-    saved = {WEIGHTS_FILE: trainer.model.state_dict(), OPTIMIZER_FILE: state.tensors}
-    for file, tensors in saved.items():
-        _on_reader(partial(check_shapes, path / file, tensors), point, world)
-        if world.rank == point.rank:
-            for name, values in read_tensors(path / file):
-                tensors[name].detach().copy_(values)
-        for tensor in tensors.values():
-            world.copy_from(point.rank, tensor)
-    trainer.updater.load_state(state)
-
-    header = _on_reader(lambda: read_header(path / WEIGHTS_FILE), point, world)
-    if header and not all(world.gather(computes(trainer.model, header.outputs))):
-        raise changed_code(path, point.manifest)
-    return from_lines(_on_reader((path / METRICS_FILE).read_text, point, world))
+def restore_weights(trainer: Trainer, point: ResumePoint) -> bool:
+    """Returns whether they give the logits that were saved with them."""
+    world, path = trainer.world, point.path / WEIGHTS_FILE
+    _fill(path, point, world, trainer.model.state_dict())
+    header = on_reader(lambda: read_header(path), point, world)
+    return not header or all(world.gather(computes(trainer.model, header.outputs)))
 
 
-def _on_reader(job: Callable[[], T], point: ResumePoint, world: World) -> T:
+def restore_optimizer(trainer: Trainer, point: ResumePoint, *, is_new_code: bool) -> None:
+    world, path = trainer.world, point.path / OPTIMIZER_FILE
+    layout = on_reader(lambda: read_metadata(path), point, world)
+    fill = partial(_fill, path, point, world)
+    distribute(trainer.updater, world, layout, fill, is_new_code=is_new_code)
+
+
+def saved_history(point: ResumePoint, world: World) -> list[StepMetrics]:
+    return from_lines(on_reader((point.path / METRICS_FILE).read_text, point, world))
+
+
+def _fill(path: Path, point: ResumePoint, world: World, tensors: Mapping[str, Tensor]) -> None:
+    """One rank reads the file into place, and sends it on."""
+    on_reader(partial(check_shapes, path, tensors), point, world)
+    if world.rank == point.rank:
+        for name, values in read_tensors(path):
+            tensors[name].detach().copy_(values)
+    for tensor in tensors.values():
+        world.copy_from(point.rank, tensor)
+
+
+def on_reader(job: Callable[[], T], point: ResumePoint, world: World) -> T:
     """Its result, on every rank."""
     result = world.agree(job if world.rank == point.rank else lambda: None)
     return cast(T, world.gather(result)[point.rank])

@@ -10,23 +10,25 @@ import socket
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from gpt import files
 from gpt.config import Config
 from gpt.console import size
 from gpt.errors import UserError
 from gpt.model.outputs import record_outputs
+from gpt.model.transformer import GPT
 from gpt.model.weights import METADATA_KEY, Header, save_tensors, save_weights
 from gpt.records import checkpoint
 from gpt.records.checkpoint import METRICS_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, Manifest
-from gpt.records.code_folder import Snapshot
+from gpt.records.code_folder import Snapshot, keep_earlier_code
 from gpt.records.metrics import StepMetrics, to_lines
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.devices.world import World
-from gpt.training.loop.step import Trainer
 from gpt.training.plan import Plan
 from gpt.training.saving.host_copy import HostCopy
+from gpt.training.saving.optimizer_file import OptimizerFile
 
 
 class RunWriter:
@@ -35,12 +37,19 @@ class RunWriter:
 
     def check_room(self, plan: Plan, first_step: int, last_step: int) -> None: ...
 
+    def keep_earlier_code(self, home: Path, step: int, diff: str) -> None: ...
+
     def begin(self, config: Config, history: list[StepMetrics]) -> None: ...
 
     def log(self, steps: list[StepMetrics]) -> None: ...
 
     def save(
-        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], good_until: int
+        self,
+        model: GPT,
+        state: OptimizerFile,
+        manifest: Manifest,
+        history: list[StepMetrics],
+        good_until: int,
     ) -> None: ...
 
     def set_aside_from(self, step: int) -> None: ...
@@ -66,6 +75,9 @@ class FolderWriter(RunWriter):
                 f"{size(needed)}. Make room, lower train.keep_checkpoints, or change --run-dir."
             )
 
+    def keep_earlier_code(self, home: Path, step: int, diff: str) -> None:
+        keep_earlier_code(home, self.folder.path, step, diff)
+
     def begin(self, config: Config, history: list[StepMetrics]) -> None:
         self.snapshot.write(self.folder.path)
         self.folder.begin(config, history)
@@ -77,12 +89,16 @@ class FolderWriter(RunWriter):
         self.folder.log(steps)
 
     def save(
-        self, trainer: Trainer, manifest: Manifest, history: list[StepMetrics], good_until: int
+        self,
+        model: GPT,
+        state: OptimizerFile,
+        manifest: Manifest,
+        history: list[StepMetrics],
+        good_until: int,
     ) -> None:
         """Copy the state to the host, and write it while a GPU carries on."""
         self.saving.result()
         config, path = manifest.config, self.folder.checkpoint(manifest.step)
-        model, state = trainer.model, trainer.updater.state()
         header = Header(
             model=config.model,
             tokenizer=config.data.tokenizer,
@@ -104,7 +120,7 @@ class FolderWriter(RunWriter):
             checkpoint.prune(self.folder, config.train, good_until)
 
         self.saving = self.thread.submit(write)
-        if trainer.device.target.type == "cpu":  # where nothing was copied
+        if model.device.type == "cpu":  # where nothing was copied
             self.saving.result()
 
     def set_aside_from(self, step: int) -> None:

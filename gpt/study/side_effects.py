@@ -1,0 +1,134 @@
+"""What else changes when an arm replaces one of the baseline's parts."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpt.config import Config
+from gpt.config.choice import NETWORK_KINDS, PART_KEYS
+from gpt.model.build import build_model, follows_init
+from gpt.model.registry import factory_of, is_ours
+from gpt.model.roles import Role, roles
+from gpt.model.size import count_parameters
+from gpt.parts.definitions import reachable_definitions
+from gpt.parts.miniature import miniature
+from gpt.parts.provenance import PACKAGE
+from gpt.parts.syntax import strings_in
+from gpt.study.trials import Cell
+from gpt.training.optim.groups import count_matrices
+from gpt.training.unread_settings import DEFAULTS, READERS, value_of
+
+# A part may ignore these without stopping the run, since something else reads them.
+SHARED_SETTINGS = {"model.n_heads": ("attention",), "model.drop_rate": ("attention", "block")}
+SETTINGS = SHARED_SETTINGS | {key: readers.kinds[:1] for key, readers in READERS.items()}
+SETTINGS |= {"model.bias": ("attention", "feed_forward")}
+# These reach a part under another name.
+OTHER_NAMES = {"n_kv_heads": "kv_heads", "n_heads": "head_dim", "norm_eps": "eps"}
+# These reach an optimizer through its groups.
+GROUP_SETTINGS = (
+    "train.embedding_learning_rate",
+    "train.head_learning_rate",
+    "train.weight_decay_on",
+)
+
+
+class Weights(NamedTuple):
+    """How many of each the model's parts of one kind have."""
+
+    biases: int
+    muon_matrices: int
+    own_starts: int
+    output_layers: int
+
+
+def side_effects(arm: Cell, baseline: Cell) -> list[str]:
+    ours, theirs = arm.config, baseline.config
+    replaced = [kind for kind in PART_KEYS if str(ours.choices[kind]) != str(theirs.choices[kind])]
+    effects = []
+    for kind in replaced:
+        part = f"{PART_KEYS[kind]} {ours.choices[kind]}"
+        effects += [f"{part} {effect}" for effect in _of_settings(kind, arm, baseline)]
+        if kind in NETWORK_KINDS and ours.model.n_layers == theirs.model.n_layers:
+            effects += [f"{part} {effect}" for effect in _of_weights(kind, ours, theirs)]
+    change = count_parameters(ours.model) - count_parameters(theirs.model)
+    if change and not set(replaced).isdisjoint(NETWORK_KINDS):
+        effects.append(
+            f"the model has {abs(change):,} {'more' if change > 0 else 'fewer'} parameters"
+        )
+    return effects
+
+
+def _of_settings(kind: str, arm: Cell, baseline: Cell) -> Iterator[str]:
+    lost = _settings_read(kind, baseline) - _settings_read(kind, arm)
+    # A switch that is off, as it is by default, asks for nothing.
+    values = {key: value_of(arm.config, key) for key in sorted(lost)}
+    asked = [
+        k for k, v in values.items() if v != value_of(DEFAULTS, k) or v not in (None, 0, "pre")
+    ]
+    if asked:
+        yield "does not read " + ", ".join(f"{key} ({values[key]})" for key in asked)
+    own, theirs = arm.config.choices[kind].options, baseline.config.choices[kind].options
+    dropped = [name for name in theirs if name not in own]
+    if dropped:
+        yield f"goes without the baseline's options: {', '.join(dropped)}"
+
+
+def _settings_read(kind: str, cell: Cell) -> set[str]:
+    """Those that the part's source names, with its base classes', or that it makes a part from."""
+    choice = cell.config.choices[kind]
+    part = [(kind, str(choice))]
+    own, shipped = ([], part) if is_ours(kind, choice) else (part, [])
+    definitions = reachable_definitions(cell.recipe.code, PACKAGE, own, shipped, entry_points=())
+    factory = factory_of(kind, choice)
+    classes = {base.__name__ for base in getattr(factory, "__mro__", ())}
+    ours = ast.parse("\n".join(definitions.package.values())).body
+    trees = [*definitions.own_trees(), *(s for s in ours if getattr(s, "name", "") in classes)]
+
+    words = {word for tree in trees for word in strings_in(tree)}
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            words.add(node.attr)
+    words |= set(inspect.signature(factory).parameters) & {"eps", "weight_decay"}
+    read = set()
+    for key, kinds in SETTINGS.items():
+        name = key.partition(".")[2]
+        if kind in kinds and key not in GROUP_SETTINGS and words & {name, OTHER_NAMES.get(name)}:
+            read.add(key)
+    return read
+
+
+def _of_weights(kind: str, ours: Config, theirs: Config) -> Iterator[str]:
+    new, old = _weights(kind, ours), _weights(kind, theirs)
+    if bool(new.biases) != bool(old.biases):
+        yield "has biases" if new.biases else "has no biases"
+    if new.muon_matrices != old.muon_matrices and ours.train.optimizer == "muon":
+        advice = ". If one layer holds several, as a fused Q, K and V does, say so in `stacked`"
+        yield (
+            f"gives Muon {new.muon_matrices} matrices in place of {old.muon_matrices}"
+            + advice * (not is_ours(kind, ours.choices[kind]))
+        )
+    if new.own_starts > old.own_starts:
+        yield f"has {new.own_starts} matrices that do not follow model.init"
+    scales_outputs = ours.model.zero_init or ours.model.init == "gpt2"
+    if scales_outputs and new.output_layers != old.output_layers:
+        yield (
+            f"has {new.output_layers} layers in place of {old.output_layers} that start "
+            f"{'at zero' if ours.model.zero_init else 'smaller'}"
+        )
+
+
+def _weights(kind: str, config: Config) -> Weights:
+    """A block counts with the parts that it makes."""
+
+    def is_in_part(role: Role) -> bool:
+        return role.kind == kind or (kind == "block" and role.name.startswith("blocks."))
+
+    found = list(filter(is_in_part, roles(build_model(miniature(config.model), 0))))
+    matrices = [role for role in found if role.is_matrix]
+    return Weights(
+        biases=sum(role.is_bias for role in found),
+        muon_matrices=sum(map(count_matrices, found)),
+        own_starts=sum(not follows_init(role) for role in matrices),
+        output_layers=sum(role.is_output for role in matrices),
+    )
