@@ -28,8 +28,16 @@ from gpt.parts.extract import PARTS_FILE
 from gpt.parts.importer import run_code
 from gpt.parts.provenance import CHECKSUMS
 from gpt.parts.trust import check_trusted
-from gpt.records.checkpoint import MANIFEST_FILE, WEIGHTS_FILE, Manifest, damage, read_manifest
+from gpt.records.checkpoint import (
+    MANIFEST_FILE,
+    WEIGHTS_FILE,
+    Manifest,
+    damage,
+    manifests,
+    read_manifest,
+)
 from gpt.records.code_folder import CODE_FOLDER
+from gpt.records.divergence import blown_up_since
 from gpt.records.experiment import LOCAL_MODEL
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
@@ -52,16 +60,30 @@ class LoadedModel:
     def run(self) -> Manifest | None:
         return self.manifest or self.exported_run
 
+    @property
+    def planned_steps(self) -> int | None:
+        if self.run is None:
+            return None
+        train, length = self.run.config.train, self.run.config.model.context_length
+        return -(-int(train.tokens) // (train.batch_size * length))
+
     def text_tokenizer(self) -> Tokenizer:
         return extended(load_tokenizer(self.tokenizer), self.added_tokens)
 
+    def run_report(self) -> RunReport | None:
+        """Where the run stands now, if this checkpoint still lies in its run's folder."""
+        home = self.folder.resolve().parent
+        if not self.manifest or home.name != "checkpoints":
+            return None
+        report = RunFolder(home.parent).latest_report()
+        return report if report and not report.changes_from(self.manifest) else None
+
     def report(self) -> RunReport | None:
-        """The report of the run, if these are the weights that it is about."""
-        if self.manifest and self.folder.resolve().parent.name == "checkpoints":
-            report = RunFolder(self.folder.resolve().parents[1]).report()
-            if report and report.steps == self.manifest.step:
-                return None if report.changes_from(self.manifest) else report
-        return None
+        """The report of the run, if it has ended and these are the weights that it is about."""
+        report = self.run_report()
+        if not report or not self.manifest or report.status in ("running", "cut off"):
+            return None
+        return report if report.steps == self.manifest.step else None
 
 
 def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
@@ -158,20 +180,40 @@ def locate(name: str) -> Path:
 def _result_of(run: RunFolder) -> Path:
     """The checkpoint that a run's folder stands for."""
     report, newest = run.report(), run.checkpoints()[0]
-    if report and report.diverged_at:
-        if not (good := run.checkpoints(before=report.diverged_at)):
+    if report and report.status == "completed":
+        if newest in run.checkpoints(before=report.steps):
             raise UserError(
-                f"{run.path} diverged at step {report.diverged_at:,}, and has no checkpoint from "
-                f"before that. To use a later one all the same, name its folder: {newest}."
+                f"{run.path} has lost its final weights, of step {report.steps:,}. Run its train "
+                "command again to redo the missing steps, or name an earlier folder, such as "
+                f"{newest}."
             )
-        say(f"{run.path} diverged at step {report.diverged_at:,}, so this is its {good[0].name}")
-        return good[0]
-    if report and report.status == "completed" and newest in run.checkpoints(before=report.steps):
+        return newest
+    diverged_at = (report.diverged_at if report else None) or _divergence_in_metrics(run)
+    if not diverged_at:
+        return newest
+    good = run.checkpoints(before=diverged_at)
+    if not good:
         raise UserError(
-            f"{run.path} has lost its final weights, of step {report.steps:,}. Run its train "
-            f"command again to redo the missing steps, or name an earlier folder, such as {newest}."
+            f"{run.path} diverged at step {diverged_at:,}, and has no checkpoint from before that. "
+            f"To use a later one all the same, name its folder: {newest}."
         )
-    return newest
+    say(f"{run.path} diverged at step {diverged_at:,}, so this is its {good[0].name}")
+    return good[0]
+
+
+def _divergence_in_metrics(run: RunFolder) -> int | None:
+    """For a run that was stopped or cut off before its verdict, or that is still going."""
+    history, since = run.metrics(), None
+    for _, manifest in manifests(run):
+        since = since or blown_up_since(history, manifest.config)
+        if since and manifest.step >= since:
+            continue
+        # It may have been saved in a spike from which the run recovered later.
+        spike = blown_up_since(history[: manifest.step], manifest.config)
+        if not spike:
+            break
+        since = spike
+    return since
 
 
 def _download(repo: str) -> Path:
