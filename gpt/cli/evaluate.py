@@ -75,7 +75,10 @@ def evaluate(
     from gpt.records.scores import score_rows
     from gpt.training.evaluate import evaluate_model
 
-    loaded, found = load_model(model, trust_code=trust_code), dict[str, Any]()
+    loaded = load_model(model, trust_code=trust_code)
+    step = loaded.run.step if loaded.run else None
+    found: dict[str, Any] = {"step": step, "planned_steps": loaded.planned_steps}
+    step_field = {} if step is None else {"Step": f"{step:,} of {loaded.planned_steps:,}"}
     if sources:
         how: Any = {"start": start, "tokens": tokens, "device": device, "precision": precision}
         result = evaluate_model(loaded, sources, reading, like=like, **how)
@@ -83,7 +86,7 @@ def evaluate(
             return
         found |= json.loads(result.model_dump_json())
         if not as_json:
-            _print_loss(result)
+            echo_fields(_loss_fields(result) | step_field)
     if names:
         from gpt.hub.harness import score
 
@@ -93,18 +96,18 @@ def evaluate(
         found["benchmarks"] = [json.loads(one.model_dump_json()) for one in scores]
         if not as_json:
             echo_table(score_rows(scores))
+            if step_field and not sources:
+                echo_fields(step_field)
     if as_json:
         echo(json.dumps(found, indent=2))
 
 
-def _print_loss(result: "Evaluation") -> None:
+def _loss_fields(result: "Evaluation") -> dict[str, str]:
     error = f" ± {result.standard_error:.6f} (standard error)" if result.standard_error else ""
-    echo_fields(
-        {
-            "Loss": f"{result.test_loss:.6f}{error}",
-            "Perplexity": f"{result.perplexity:,.3f}",
-            "Bits per byte": f"{result.bits_per_byte:.4f}" if result.bits_per_byte else "unknown",
-            "Tokens": f"{result.test_tokens:,} from {result.start:,} on, in windows of "
-            f"{result.context_length:,}",
-        }
-    )
+    return {
+        "Loss": f"{result.test_loss:.6f}{error}",
+        "Perplexity": f"{result.perplexity:,.3f}",
+        "Bits per byte": f"{result.bits_per_byte:.4f}" if result.bits_per_byte else "unknown",
+        "Tokens": f"{result.test_tokens:,} from {result.start:,} on, in windows of "
+        f"{result.context_length:,}",
+    }

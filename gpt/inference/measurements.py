@@ -29,10 +29,10 @@ class Measurements(BaseModel):
     """By `test_key`."""
 
 
-def test_key(run: Experiment, start: int, tokens: int) -> str:
+def test_key(run: Experiment, start: int, tokens: int, precision: str) -> str:
     """For a slice of the run's validation file, at its context length."""
     file = run.checksums.get("validation") or run.fingerprints["validation"]
-    return f"{file} {start} {tokens} {run.config.model.context_length}"
+    return f"{file} {start} {tokens} {run.config.model.context_length} {precision}"
 
 
 class MeasurementCache:

@@ -14,7 +14,7 @@ from gpt.inference.measurements import MeasurementCache, test_key
 from gpt.records.checkpoint import MANIFEST_FILE
 from gpt.records.report import RunReport
 from gpt.records.scores import Score
-from gpt.training.evaluate import evaluate_model
+from gpt.training.evaluate import evaluate_model, own_precision
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ def _loss(cache: MeasurementCache, like: RunReport | None, datasets: Path) -> fl
     if not like:
         raise UserError("Name a finished run too, whose test it can take.")
     data = like.config.data
-    key = test_key(like, data.test.start if data.test else 0, like.test_tokens or 0)
+    start = data.test.start if data.test else 0
+    key = test_key(like, start, like.test_tokens or 0, own_precision(cache.loaded))
     if (loss := cache.read().losses.get(key)) is not None:
         return loss
     if not (path := datasets / next(iter(data.weights)) / VALIDATION_FILE).exists():

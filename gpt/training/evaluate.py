@@ -37,9 +37,12 @@ class Evaluation(BaseModel):
     start: int
     context_length: int
     precision: str
+    step: int | None
+    """That the weights are from. None for a model without a record of its run."""
+    planned_steps: int | None
 
 
-def _own_precision(loaded: LoadedModel) -> str:
+def own_precision(loaded: LoadedModel) -> str:
     """What repeats a run's number. A GPU's `auto` stays `auto`, which on a CPU is fp32."""
     report = loaded.report()
     if loaded.manifest is None or (report and "fp32" in (report.precision, report.test_precision)):
@@ -66,7 +69,8 @@ def evaluate_model(
     length = (run.config.model if run else loaded.model.config).context_length
     if length > loaded.model.config.context_length:
         raise UserError(f"The run to compare with has a context of {length:,}, above this model's.")
-    how = {"device": device, "precision": precision or _own_precision(loaded), "compile": False}
+    precision = precision or own_precision(loaded)
+    how = {"device": device, "precision": precision, "compile": False}
     with ExitStack() as stack:
         if path := _token_file(sources):
             if reading != ReadOptions():
@@ -88,7 +92,7 @@ def evaluate_model(
         world = stack.enter_context(join_world(build_config(flatten({"train": how}, "eval")).train))
         result = _evaluate(loaded, file, part, length, world)
         if path and run and world.rank == 0:  # for `gptlab report`
-            key = test_key(run, part.start, part.tokens)
+            key = test_key(run, part.start, part.tokens, precision)
             (cache or MeasurementCache(loaded)).add(Measurements(losses={key: result.test_loss}))
         return result
 
@@ -135,6 +139,8 @@ def _evaluate(
         start=part.start,
         context_length=length,
         precision=world.device.precision,
+        step=loaded.run.step if loaded.run else None,
+        planned_steps=loaded.planned_steps,
     )
 
 
