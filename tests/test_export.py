@@ -136,7 +136,7 @@ def test_each_failure_is_explained_and_trying_again_works(hub):
 def test_a_run_uploaded_with_its_state_resumes_elsewhere(hub):
     for step in (5, 12):
         train("run", "--stop-after", step).ok()
-        upload(hub, "me/model", "--with-state").ok()
+        upload(hub, "me/model", "--with-state", "--allow-unfinished").ok()
     fetch = ["download", "me/model", "--include", "run/*", "--local-dir", "fetched"]
     Command(sys.executable, "-m", "huggingface_hub.cli.hf", *fetch, env=hub.env).wait().ok()
     assert [path.name for path in Path("fetched/run/checkpoints").iterdir()] == ["step-00000012"]
@@ -209,7 +209,7 @@ def test_a_later_state_is_not_replaced_by_an_earlier_one(hub):
 @pytest.mark.parametrize("path", ["/commit/", "/objects/batch", "/repos/create"])
 @pytest.mark.parametrize("status", [400, 403])
 def test_the_hubs_own_reason_is_passed_on(hub, path, status):
-    train("run", "--stop-after", 1).ok()
+    train("run", train__tokens=128).ok()
     reason = "Private repository storage limit reached"
     hub.intercept = lambda r: path in r.path and (r.reply({"error": reason}, status) or True)
     assert "network" not in upload(hub, "me/model").refused(reason).err
@@ -224,7 +224,7 @@ def test_nothing_private_is_uploaded_and_the_state_still_resumes(hub, workspace,
     settings["train__init_from"] = dataset.format(workspace=workspace).replace("mail", "first")
     settings["train__init_from"] = settings["train__init_from"].replace("datasets/", "")
     train("run", "--stop-after", 12, **settings).ok()
-    upload(hub, "me/model", "--with-state").ok()
+    upload(hub, "me/model", "--with-state", "--allow-unfinished").ok()
     for name, content in hub.repos["me/model"].files.items():
         assert not [word for word in (b"acme", b"mail", bytes(workspace)) if word in content], name
         Path("fetched", name).parent.mkdir(parents=True, exist_ok=True)

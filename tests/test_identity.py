@@ -221,7 +221,7 @@ def test_code_that_came_with_a_model_runs_only_if_it_is_trusted(stranger):
     edit("import gpt\n", "import gpt\nMARK = open('ran', 'w').write('1')\n")
     train("run", "--stop-after", 5, model__norm_type="lp").ok()
     train("ours_alone").ok()
-    gptlab("export", "run", "--out", "out").ok()
+    gptlab("export", "run", "--out", "out", "--allow-unfinished").ok()
     Path("plain.yaml").write_text(Path("tiny.yaml").read_text().replace("imports: [zoo.py]", ""))
     Path("s.yaml").write_text("base: run/config.yaml\nbaseline: a\narms: {a: {}}\nseeds: [1]")
     Path("ran").unlink()
@@ -232,7 +232,7 @@ def test_code_that_came_with_a_model_runs_only_if_it_is_trusted(stranger):
         ["configs", "roundabout/config.yaml"],
         ["sample", "run"],
         ["eval", "out", "datasets/tiny"],
-        ["export", "run/checkpoints/latest", "--out", "again"],
+        ["export", "run/checkpoints/latest", "--out", "again", "--allow-unfinished"],
         ["configs", "run/config.yaml"],
         ["train", "out/recipe.yaml", "datasets", "--dry-run"],
         ["train", "plain", "datasets", "--dry-run", "--set=train.init_from=run"],
@@ -254,7 +254,9 @@ def test_code_that_came_with_a_model_runs_only_if_it_is_trusted(stranger):
 
 def test_an_uploaded_state_holds_only_the_runs_parts_and_resumes(hub, stranger):
     train("run", "--stop-after", 12, **OWN).ok()
-    Forked("upload", "run", "me/model", "--with-state", env=hub.env).wait().ok()
+    Forked(
+        "upload", "run", "me/model", "--with-state", "--allow-unfinished", env=hub.env
+    ).wait().ok()
     for name, content in hub.repos["me/model"].files.items():
         assert b"SECRET" not in content, name
         assert not name.endswith(".diff")
@@ -262,7 +264,9 @@ def test_an_uploaded_state_holds_only_the_runs_parts_and_resumes(hub, stranger):
         Path("fetched", name).write_bytes(content)
     Forked("sample", "me/model", env=hub.env).wait().ok()
     train("run", **OWN).ok()
-    Forked("upload", "run", "me/model", "--with-state", env=hub.env).wait().ok()
+    Forked(
+        "upload", "run", "me/model", "--with-state", "--allow-unfinished", env=hub.env
+    ).wait().ok()
     assert not [name for name in hub.repos["me/model"].files if "step-00000012" in name]
 
     stranger()

@@ -29,7 +29,7 @@ def fill_the_disk():
     [
         train_args("new"),
         train_args("run"),
-        ["export", "run", "--out", "out"],
+        ["export", "run", "--out", "out", "--allow-unfinished"],
         ["report", "run"],
         ["prepare", "tiny.yaml", "--tokenizer=bytes", "--out", "out"],
     ],

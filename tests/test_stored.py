@@ -37,7 +37,7 @@ def test_a_stored_run_opens_and_carries_on_as_a_new_one_would(name, monkeypatch)
     write_squares()
     shutil.copytree(STORED / name, "stored")
     gptlab("report", "stored").ok()
-    gptlab("export", "stored", "--out", "out", "--trust-code").ok()
+    gptlab("export", "stored", "--out", "out", "--trust-code", "--allow-unfinished").ok()
     earlier = metrics("stored", "loss")
 
     command = ("train", STORED / name / "config.yaml", "datasets", "--trust-code", "--run-dir")
@@ -66,10 +66,12 @@ def test_a_stored_export_holds_its_runs_model_and_is_known_as_ours(name):
     assert torch.equal(load_model(STORED / name).model(ids), load_model(run).model(ids))
     for out in ("untouched", "edited"):
         shutil.copytree(STORED / name, out)
-    gptlab("export", run, "--out", "untouched", "--overwrite").ok()
+    gptlab("export", run, "--out", "untouched", "--overwrite", "--allow-unfinished").ok()
     with Path("edited/README.md").open("a") as card:
         card.write("\nMy own words.\n")
-    gptlab("export", run, "--out", "edited", "--overwrite").refused("README.md")
+    gptlab("export", run, "--out", "edited", "--overwrite", "--allow-unfinished").refused(
+        "README.md"
+    )
 
 
 def test_a_stored_export_with_parts_holds_its_runs_model():

@@ -17,6 +17,9 @@ MODEL_HELP = (
 device_option = click.option(
     "--device", type=click.Choice(["auto", "cuda", "mps", "cpu"]), default="auto", show_default=True
 )
+unfinished_option = click.option(
+    "--allow-unfinished", is_flag=True, help="Take the weights of a run that has not completed."
+)
 
 
 @click.command(epilog=MODEL_HELP)
@@ -67,13 +70,19 @@ def sample(
 @click.option("--out", type=Folder(path_type=Path), required=True, help="The folder to make.")
 @click.option("--gguf", is_flag=True, help="Write OUT/model.gguf, or OUT if it ends in .gguf.")
 @click.option("--overwrite", is_flag=True, help="Replace an export that is already there.")
+@unfinished_option
 @trust_option
-def export(model: str, out: Path, gguf: bool, overwrite: bool, trust_code: bool) -> None:
+def export(
+    model: str, out: Path, gguf: bool, overwrite: bool, allow_unfinished: bool, trust_code: bool
+) -> None:
     """Write a Hugging Face model folder, with a model card, or a file for llama.cpp."""
     from gpt.hub.export import export
+    from gpt.hub.unfinished import refuse_unfinished
     from gpt.inference.loading import load_model
 
     loaded = load_model(model, trust_code=trust_code)
+    if not allow_unfinished:
+        refuse_unfinished(loaded, model)
     if gguf or out.suffix == ".gguf":
         from gpt.hub.gguf_file import export_gguf
 
@@ -98,14 +107,24 @@ def export(model: str, out: Path, gguf: bool, overwrite: bool, trust_code: bool)
 @click.option(
     "--overwrite", is_flag=True, help="Replace files that are not gptlab's, or are newer."
 )
+@unfinished_option
 @trust_option
 def upload(
-    model: str, repo_id: str, public: bool, with_state: bool, overwrite: bool, trust_code: bool
+    model: str,
+    repo_id: str,
+    public: bool,
+    with_state: bool,
+    overwrite: bool,
+    allow_unfinished: bool,
+    trust_code: bool,
 ) -> None:
     """Export a model and push it to the Hub, privately by default."""
+    from gpt.hub.unfinished import refuse_unfinished
     from gpt.hub.upload import upload
     from gpt.inference.loading import load_model
 
     loaded = load_model(model, trust_code=trust_code)
+    if not allow_unfinished:
+        refuse_unfinished(loaded, model)
     flags = {"public": public, "with_state": with_state, "overwrite": overwrite}
     echo(upload(loaded, repo_id, **flags, trust_code=trust_code))
