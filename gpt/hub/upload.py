@@ -1,5 +1,6 @@
 """Push an export to the Hub, in one commit that replaces only what gptlab put there."""
 
+import json
 import re
 import tempfile
 from collections.abc import Iterator
@@ -17,15 +18,17 @@ from gpt.console import say
 from gpt.errors import UserError
 from gpt.hub.export import export
 from gpt.hub.ownership import EXPORT_FILES, our_files
-from gpt.hub.privacy import without_private
+from gpt.hub.privacy import public_code, public_text, without_private
 from gpt.hub_client import hub_reason, hub_status
 from gpt.inference.loading import LoadedModel, checkpoint_code
+from gpt.model.weights import METADATA_KEY, read_metadata, read_tensors, save_tensors
 from gpt.parts.code import Code
 from gpt.parts.extract import extract
 from gpt.parts.trust import check_trusted, remember, unknown_files
 from gpt.records import checkpoint
 from gpt.records.checkpoint import MANIFEST_FILE, Manifest
 from gpt.records.code_folder import CODE_FOLDER
+from gpt.records.local_paths import paths_in, replace_paths
 from gpt.records.run_folder import RunFolder, config_text, read_record
 
 STATE = RunFolder(Path("run"))  # where the training state goes in the repo
@@ -88,18 +91,20 @@ def upload(
         raise UserError(f"{repo_id} is not a repo's name. Write it as user/name.") from error
     if not get_token():
         raise UserError("You are not logged in to the Hub. Run `hf auth login`, or set HF_TOKEN.")
-    contents = _training_state(loaded, trust_code) if with_state else {}
-
-    api = HfApi()
-    with _explained(repo_id):
-        url = api.create_repo(repo_id, private=not public, exist_ok=True)
-        repo = api.model_info(url.repo_id, files_metadata=True)
-    if not repo.private and not public:
-        raise UserError(f"{url.repo_id} is public. Add --public to push to it, or name a new repo.")
-    if repo.private and public:
-        say(f"{url.repo_id} stays private. You can change that in its settings on the Hub.")
 
     with tempfile.TemporaryDirectory() as temporary:
+        contents = _training_state(loaded, Path(temporary), trust_code) if with_state else {}
+        api = HfApi()
+        with _explained(repo_id):
+            url = api.create_repo(repo_id, private=not public, exist_ok=True)
+            repo = api.model_info(url.repo_id, files_metadata=True)
+        if not repo.private and not public:
+            raise UserError(
+                f"{url.repo_id} is public. Add --public to push to it, or name a new repo."
+            )
+        if repo.private and public:
+            say(f"{url.repo_id} stays private. You can change that in its settings on the Hub.")
+
         export(loaded, folder := Path(temporary, "export"), url.repo_id)
         contents |= {path.name: path for path in folder.iterdir()}
         with _explained(repo_id):
@@ -144,7 +149,9 @@ def _make_way(
     return sorted(stale - new)
 
 
-def _training_state(loaded: LoadedModel, trust_code: bool) -> dict[str, Path | bytes]:
+def _training_state(
+    loaded: LoadedModel, scratch: Path, trust_code: bool
+) -> dict[str, Path | bytes]:
     """A run folder with one checkpoint, which is all that resuming needs."""
     if loaded.manifest is None:
         raise UserError("--with-state needs a run folder or a checkpoint folder as its MODEL.")
@@ -159,21 +166,38 @@ def _training_state(loaded: LoadedModel, trust_code: bool) -> dict[str, Path | b
         if not trust_code:
             check_trusted(code, loaded.folder)
         parts = extract(code, own)  # without the user's other ideas
+        parts = public_code(parts, loaded.manifest)
         if not unknown_files(code):
             remember(parts)
         manifest.code = manifest.code.model_copy(update={"files": parts.checksums})
     imports = tuple(f"{CODE_FOLDER}/{name}" for name in parts.imports)
     manifest.config = manifest.config.model_copy(update={"imports": imports})
+    saved = {name: loaded.folder / name for name in checkpoint.FILES}
+    for name in (checkpoint.WEIGHTS_FILE, checkpoint.OPTIMIZER_FILE):
+        if _copy_without_paths(saved[name], scratch / name, loaded.manifest):
+            saved[name] = scratch / name
+            manifest.sha256 = manifest.sha256 | {name: files.checksum(saved[name])}
     return {
         str(STATE.config_file): (CONFIG_HEADER + config_text(manifest.config)).encode(),
         str(target / MANIFEST_FILE): manifest.model_dump_json(indent=2).encode() + b"\n",
-        **{str(target / name): loaded.folder / name for name in checkpoint.FILES},
+        **{str(target / name): path for name, path in saved.items()},
         **{
             str(folder / CODE_FOLDER / name): content
             for folder in (STATE.path, target)
             for name, content in parts.files.items()
         },
     }
+
+
+def _copy_without_paths(source: Path, target: Path, run: Manifest) -> bool:
+    """Weights carry their parts' options, and an optimizer its own. Returns whether it copied."""
+    metadata = read_metadata(source)
+    if all(public_text(path, run) == path for path in paths_in(metadata)):
+        return False
+    public = replace_paths(metadata, lambda path: public_text(path, run))
+    with files.writing(target):
+        save_tensors(target, dict(read_tensors(source)), {METADATA_KEY: json.dumps(public)})
+    return True
 
 
 @contextmanager

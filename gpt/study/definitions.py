@@ -1,11 +1,12 @@
 """Say what a study compared, fully enough to repeat it, and without this machine's paths."""
 
-from pathlib import Path
 from typing import Any
 
 from gpt.config import Config
 from gpt.config.loading import flatten
+from gpt.hub_client import is_hub_id
 from gpt.records.code_folder import CODE_FOLDER, DIFF_FILE
+from gpt.records.local_paths import replace_paths, shortened, shown_key
 from gpt.records.report import RunReport
 from gpt.study.trials import Cell, Trial
 from gpt.training.plan import Plan
@@ -22,19 +23,20 @@ def arm_settings(cell: Cell, baseline: Cell | None) -> dict[str, Any]:
 
 
 def shown(key: str, value: Any) -> Any:
-    if key in PATH_KEYS and isinstance(value, dict):
-        return {shown(key, name): weight for name, weight in value.items()}
-    if key in PATH_KEYS and isinstance(value, list):
-        return [shown(key, item) for item in value]
-    is_located = key in PATH_KEYS and value and str(value).startswith(("/", "~", ".."))
-    return f"…/{Path(value).name}" if is_located else value
+    """The value with only the last part of each path in it."""
+
+    def short(text: str) -> str:
+        return text if key in PATH_KEYS and is_hub_id(text) else shortened(text)
+
+    return replace_paths(value, short)
 
 
 def _settings(config: Config) -> dict[str, Any]:
     tree = config.model_dump(
         mode="json", exclude={"wandb": True, "imports": True, "train": {"seed"}}
     )
-    return {key.removesuffix(".name"): value for key, value, _ in flatten(tree, "")}
+    settings = {key.removesuffix(".name"): value for key, value, _ in flatten(tree, "")}
+    return {shown_key(key): value for key, value in settings.items()}
 
 
 def _sources(cell: Cell) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import os
 import statistics
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def compare(paths: list[Path], out: Path, datasets: Path, trust_code: bool) -> l
     rows = [_run_row(name, found) for name, found in reports.items()]
     like = next((row.test for row in rows if row.loss is not None), None)
     for path in models:
-        name = path.name if path.is_absolute() else str(path)
+        name = _name(path, models, Path())
         found = outsiders.measure(name, load_model(path, trust_code=trust_code), like, datasets)
         cells = {"Status": "model", "Tokens": f"{found.tokens:,}" if found.tokens else ""}
         rows.append(Row(name, cells, found.test_loss, like, found.scores))
@@ -63,18 +64,20 @@ def compare(paths: list[Path], out: Path, datasets: Path, trust_code: bool) -> l
 def _gather(paths: list[Path]) -> tuple[dict[str, list[RunFolder]], list[Section]]:
     """For each row one run or the seeds of an arm, and the studies' verdicts."""
     resolved = list(dict.fromkeys(path.resolve() for path in paths))
-    common = os.path.commonpath([path.parent for path in resolved] or [Path()])
+    inside = [path.parent for path in resolved if path.parent.is_relative_to(Path.cwd())]
+    common = Path(os.path.commonpath(inside or [Path.cwd()]))
     groups: dict[str, list[RunFolder]] = {}
     verdicts: list[Section] = []
     for path in resolved:
-        name = str(path.relative_to(common))
+        name = _name(path, resolved, common)
         study = None if files.is_locked(path / ".lock") else read_result(path)
         if not study:  # of a study that is going on, each run that has begun
             found = (
                 p for top in ("runs", "rungs") for p in path.glob(f"{top}/**/seed-*/config.yaml")
             )
             begun = [p.parent for p in sorted(found) if RunFolder(p.parent).latest_report()]
-            groups |= {str(run.relative_to(common)): [RunFolder(run)] for run in begun or [path]}
+            for run in begun or [path]:
+                groups[str(name / run.relative_to(path))] = [RunFolder(run)]
             continue
         verdicts += verdict_sections(study, name)
         for rung_name, rung in study.all_rungs.items():
@@ -82,6 +85,19 @@ def _gather(paths: list[Path]) -> tuple[dict[str, list[RunFolder]], list[Section
                 label = ", ".join(filter(None, [name, rung_name, arm_name]))
                 groups[label] = [RunFolder(path / r.folder) for r in arm.runs if r.is_finished]
     return groups, verdicts
+
+
+def _name(path: Path, paths: list[Path], home: Path) -> str:
+    """Its path from `home`. Of one that lies elsewhere, only what tells it from the others."""
+    if path.is_absolute() == home.is_absolute() and ".." not in path.parts:
+        with suppress(ValueError):
+            return str(path.relative_to(home))
+    others = [other for other in paths if other != path]
+    for count in range(1, len(path.parts)):
+        end = path.parts[-count:]
+        if all(other.parts[-count:] != end for other in others):
+            return str(Path(*end))
+    return path.name
 
 
 def _report(folder: RunFolder) -> RunReport:
