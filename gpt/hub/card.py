@@ -6,23 +6,24 @@ from typing import Any
 import yaml
 
 from gpt.config import Config, ModelConfig
-from gpt.config.choice import NETWORK_KINDS
 from gpt.data.builtin import BUILTIN_DATASETS
+from gpt.hub import reproduction
 from gpt.hub.privacy import without_private
+from gpt.hub.reproduction import RECIPE
+from gpt.hub.unfinished import why_unfinished
 from gpt.hub_client import HUB_ID
 from gpt.inference.loading import LoadedModel
 from gpt.inference.measurements import MeasurementCache
 from gpt.model.size import count_parameters
-from gpt.parts.extract import PARTS_FILE
 from gpt.records import markdown
 from gpt.records.charts import draw_metric
-from gpt.records.checkpoint import METRICS_FILE
-from gpt.records.experiment import Experiment
+from gpt.records.checkpoint import METRICS_FILE, Manifest
 from gpt.records.metrics import read_metrics
 from gpt.records.report import RunReport
 from gpt.records.scores import score_table
 
-CARD_FILES = README, RECIPE, CHART = "README.md", "recipe.yaml", "loss.png"
+README, CHART = "README.md", "loss.png"
+CARD_FILES = README, RECIPE, CHART
 
 USAGE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -43,28 +44,32 @@ def write_card(
         "pipeline_tag": "text-generation",
         "tags": ["gptlab"],
     }
-    if loaded.manifest:
-        public, report = without_private(loaded.manifest), report and without_private(report)
-        recipe = public.config.model_dump(exclude={"wandb", "imports"})
-        recipe |= {"imports": [PARTS_FILE]} if (folder / PARTS_FILE).exists() else {}
+    if loaded.run:
+        public, report = without_private(loaded.run), report and without_private(report)
         metadata |= _provenance(name, public.config, report)
-        training = _training(folder, loaded, public, recipe, report)
+        training = [_results(loaded, public, report), *_recipe(folder, loaded, public)]
     else:
-        settings = yaml.safe_dump({"model": config.model_dump()}, sort_keys=False)
+        settings = yaml.safe_dump({"model": exported.model_dump()}, sort_keys=False)
         training = [
-            "Converted from weights with no training record.",
+            "Converted from weights with no record of how they were trained.",
             markdown.code(settings, "yaml"),
         ]
 
+    unfinished = why_unfinished(loaded)
+    added = len(loaded.added_tokens.get("tokens", []))
+    tokenizer = f"the `{loaded.tokenizer}` tokenizer"
+    if added:
+        tokenizer += f" with {added:,} added to its tokens"
     scores = score_table(MeasurementCache(loaded).known_scores())
     arguments = repr(name) + ", trust_remote_code=True" * remote_code
     usage = USAGE.format(arguments=arguments, tokens=min(40, config.context_length // 2))
     card = markdown.page(
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {markdown.text(name)}",
+        f"**The run is unfinished:** {unfinished}." if unfinished else "",
         f"A language model of {count_parameters(config):,} parameters with `{config.norm_type}`, a "
-        f"context of {config.context_length:,} tokens and the `{loaded.tokenizer}` tokenizer, "
-        "exported by gptlab. It continues text, and has had no instruction or safety tuning.",
+        f"context of {config.context_length:,} tokens and {tokenizer}, exported by gptlab. "
+        + _history(loaded.run),
         f"To fit a stock class, its factors or shared heads are written out in full, which "
         f"gives the same function in {count_parameters(exported):,} parameters."
         if count_parameters(exported) != count_parameters(config)
@@ -77,8 +82,19 @@ def write_card(
     (folder / README).write_text(card, "utf-8")
 
 
+def _history(run: Manifest | None) -> str:
+    if run is None:
+        return "gptlab does not know what it was trained or tuned on."
+    if run.config.train.init_from:
+        return "It started from another model's weights, whose training this card does not cover."
+    return (
+        "It was trained from scratch to continue the text of the data below, and has had no "
+        "instruction or safety tuning beyond what that data holds."
+    )
+
+
 def _provenance(name: str, config: Config, report: RunReport | None) -> dict[str, Any]:
-    dataset, base = next(iter(config.data.weights)), config.train.parent
+    dataset, base = next(iter(config.data.weights)), config.train.init_from
     metadata: dict[str, Any] = {}
     if datasets := [
         n for n, weight in config.data.weights.items() if weight and HUB_ID.fullmatch(n)
@@ -96,40 +112,49 @@ def _provenance(name: str, config: Config, report: RunReport | None) -> dict[str
     return metadata
 
 
-def _training(
-    folder: Path,
-    loaded: LoadedModel,
-    run: Experiment,
-    recipe: dict[str, Any],
-    report: RunReport | None,
-) -> list[str]:
+def _results(loaded: LoadedModel, run: Manifest, report: RunReport | None) -> str:
+    origin = " (Python's documentation and standard library)"
+    trained_on = [name for name, weight in run.config.data.weights.items() if weight]
+    data = ", ".join(name + origin if name in BUILTIN_DATASETS else name for name in trained_on)
+    facts = report.summary() if report else {"Steps": f"{run.step:,} of {loaded.planned_steps:,}"}
+    facts |= {"Parent": run.origin} if run.origin else {}
+    facts.pop("Note", None)  # it can quote a compiler's error, with paths in it
+    facts.setdefault(
+        "Test loss", "not measured for this checkpoint" if loaded.manifest else "unknown"
+    )
+    if "Tokens in all" in facts and run.start and not run.start.are_all_known:
+        facts["Tokens in all"] = f"at least {facts['Tokens in all']}"
+    run_report = loaded.run_report()
+    if run_report:
+        facts["Versions"] = ", ".join(map(" ".join, run_report.versions.items()))
+    return markdown.table(["Result", "Value"], [("Data", data), *facts.items()])
+
+
+def _recipe(folder: Path, loaded: LoadedModel, run: Manifest) -> list[str]:
+    """Write the loss chart and the recipe. Returns what the card says of them."""
+    if not loaded.manifest:
+        return ["Converted from an earlier export. The card of that export has the run's recipe."]
     history = read_metrics(loaded.folder / METRICS_FILE)
     if history:
         draw_metric(folder / CHART, "loss", history, run)
-    text = yaml.safe_dump(recipe, sort_keys=False)
+    run = run.model_copy(update={"config": reproduction.standalone_config(loaded, run, history)})
+    text = yaml.safe_dump(reproduction.recipe_of(run.config, folder), sort_keys=False)
     (folder / RECIPE).write_text(text, "utf-8")
 
-    origin = " (Python's documentation and standard library)"
-    data = ", ".join(
-        name + origin if name in BUILTIN_DATASETS else name for name in run.config.data.weights
-    )
-    facts = report.summary() if report else {"Steps": f"{len(history):,}"}
-    facts |= {"Parent": run.origin} if run.origin else {}
-    facts.pop("Note", None)  # it can quote a compiler's error, with paths in it
-    facts.setdefault("Test loss", "not measured for this checkpoint")
-    launcher = f"torchrun --nproc_per_node={report.ranks} " if report and report.ranks > 1 else ""
-    early = "" if report and report.status == "completed" else f" --stop-after {len(history)}"
-    code = loaded.manifest.code if loaded.manifest else None
-    absent = [kind for kind in (code.own_kinds if code else []) if kind not in NETWORK_KINDS]
-    if absent:
-        facts["Not included"] = f"the author's own {' and '.join(absent)}, which the recipe needs"
-    if report and "CPU" in report.device and run.config.train.precision == "auto":
-        early += f" --set train.precision={report.precision}"  # which differs from CPU to CPU
-    early += " --trust-code" if "imports" in recipe else ""
+    link = f"[{RECIPE}]({RECIPE})"
+    missing = reproduction.missing_from_recipe(loaded, run, folder)
+    if missing:
+        introduction = [
+            f"{link} alone does not reproduce these weights. Not included:",
+            "\n".join(f"- {item}" for item in missing),
+            "If you have all that, put it in its place and run this in a checkout of gptlab:",
+        ]
+    else:
+        introduction = [f"To reproduce it, run this in a checkout of gptlab, with {link}:"]
     return [
-        markdown.table(["Result", "Value"], [("Data", data), *facts.items()]),
         f"![Loss]({CHART})" if history else "",
-        f"To reproduce it, run this in a checkout of gptlab, with [{RECIPE}]({RECIPE}):",
-        markdown.code(f"uv run {launcher}ddp_train.py {RECIPE} datasets{early}", "sh"),
+        *introduction,
+        markdown.code(reproduction.command_of(loaded, run, folder), "sh"),
+        "Other hardware or versions round differently, and so give other weights.",
         markdown.code(text, "yaml"),
     ]
