@@ -92,3 +92,18 @@ def test_bad_requests_get_one_message():
     gptlab("eval", "run", "--tasks=words.yaml").refused("context of 16")
     Path("words.jsonl").unlink()
     gptlab("eval", "run", "--tasks=words.yaml").refused("words.jsonl")
+
+
+def test_an_unfinished_run_that_reads_a_local_file_is_scored_with_its_step(workspace):
+    np.save("gains.npy", np.ones(32, np.float32))
+    Path("mine.py").write_text(f"""
+import gpt, numpy, torch
+
+@gpt.register("norm", "needy")
+class Needy(torch.nn.RMSNorm):
+    def __init__(self, width, eps, table="{workspace}/gains.npy"):
+        super().__init__(width, eps)
+        self.weight.data.copy_(torch.from_numpy(numpy.load(table)))
+""")
+    train("run", "--stop-after", 2, imports="mine.py", model__norm_type="needy").ok()
+    assert "2 of 20" in gptlab("eval", "run", "--tasks=words.yaml").ok().out

@@ -11,7 +11,7 @@ from gpt.errors import UserError
 from gpt.hub.architectures import CODE_FILE, Architecture, architectures
 from gpt.hub.card import write_card
 from gpt.hub.ownership import CONFIG_FILE, EXPORT_FILES, our_files, sign
-from gpt.hub.privacy import without_private
+from gpt.hub.privacy import public_model, without_private
 from gpt.hub.verify import fault_in_transformers
 from gpt.inference.added_tokens import ROLES, role_id
 from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
@@ -23,8 +23,11 @@ from gpt.parts.trust import remember, unknown_files
 from gpt.training.devices.cpu import choose_fp32_matmuls
 
 
-def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False) -> bool:
+def export(
+    source: LoadedModel, out: Path, name: str, *, overwrite: bool = False, keep_paths: bool = False
+) -> bool:
     """`name` is what the card calls the model. Returns whether loading it needs remote code."""
+    loaded = source if keep_paths else public_model(source)
     out = out.resolve()
     old = _check_replaceable(out, loaded, overwrite)
     model, config = loaded.model, loaded.model.config
@@ -49,9 +52,9 @@ def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False
         form, settings = _write_model(folder, loaded, special | {"dtype": "float32"}, note)
         for file, content in parts.files.items():
             (folder / file).write_bytes(content)
-        write_card(folder, loaded, name, form.config, remote_code=bool(form.code))
+        write_card(folder, source, name, form.config, remote_code=bool(form.code))
         _write_json(folder / CONFIG_FILE, sign(settings, folder))
-    if not unknown_files(loaded.code):
+    if not unknown_files(source.code):
         remember(parts)
     return bool(form.code)
 

@@ -38,7 +38,8 @@ def score(
     target = inference_device(device, loaded.model.config)
     length = loaded.model.config.context_length
     with tempfile.TemporaryDirectory() as temporary, quietly(), redirect_stdout(sys.stderr):
-        export(loaded, folder := Path(temporary, "model"), "model")
+        folder = Path(temporary, "model")
+        export(loaded, folder, "model", keep_paths=True)  # it stays on this machine
         with model_class(folder) as kind:
             model = HFLM(
                 kind.from_pretrained(folder).to(target),
