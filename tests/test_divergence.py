@@ -22,8 +22,8 @@ from support.runs import (
 )
 
 from gpt.inference.loading import load_model
+from gpt.records.divergence import DivergenceWatch
 from gpt.records.metrics import StepMetrics
-from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.step import Trainer
 from gpt.training.optim.updater import Updater
 

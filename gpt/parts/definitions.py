@@ -24,6 +24,7 @@ NOT_COUNTED = (
     "gpt/training/saving/",
     "gpt/training/loop/compile_check.py",
     "gpt/training/loop/probes.py",
+    "gpt/training/loop/signals.py",
 )
 # Where every run starts in the rest.
 ENTRY_POINTS = (

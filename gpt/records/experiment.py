@@ -9,6 +9,7 @@ from gpt.config import Config
 from gpt.hub_client import HUB_ID
 from gpt.records.identity import CodeChange, CodeRecord
 from gpt.records.lineage import Start
+from gpt.records.local_paths import LOCAL_PATH
 
 # What stands in published records for a path on the user's machine.
 LOCAL_DATASET, LOCAL_MODEL = "a-local-dataset", "a-local-model"
@@ -90,7 +91,7 @@ class Experiment(BaseModel):
         changes = [
             f"{key} was {before} and is now {after}"
             for key, (before, after) in settings.items()
-            if not (before == LOCAL_MODEL and after)
+            if not ((before == LOCAL_MODEL or LOCAL_PATH in str(before)) and after)
         ]
         if self.start and earlier.start and self.start.sha256 != earlier.start.sha256:
             source = earlier.start.checkpoint_in(earlier.config.train.parent or "")

@@ -64,7 +64,7 @@ def _arm(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) ->
         runs = [_run(trial, outcomes.of(trial)) for trial in study.tuning_trials(cell)]
         is_chosen = cell is arm.tuning.best and arm.tuning.is_done
         loss = _mean_of_all(runs, "val_loss")
-        return GridPoint(settings=cell.tuned, val_loss=loss, runs=runs, chosen=is_chosen)
+        return GridPoint(settings=cell.point, val_loss=loss, runs=runs, chosen=is_chosen)
 
     ours, theirs = tested_runs(arm, outcomes), tested_runs(baseline, outcomes)
     runs, plan = list(map(_run, arm.trials, ours)), Plan.of(arm.tuning.best.config)

@@ -8,6 +8,7 @@ from typing import Any
 from gpt.config.loading import Setting, build_config, file_settings, flatten, names_a_part, part_key
 from gpt.config.shipped import STUDIES, find
 from gpt.errors import UserError
+from gpt.records.local_paths import shown_key
 from gpt.study.definitions import shown
 from gpt.study.file import CONTROL, StudyFile, read_study_file
 from gpt.study.grid import LIST_KEYS, MAX_RUNS, TEST_SETS_KEY, Grid, meaning
@@ -107,7 +108,7 @@ def load_study(
             f"{path}: two rungs take the same compute. Give each its own size or budget."
         )
     order = [compute[flops] for flops in sorted(compute)]
-    given = {s.key: str(shown(s.key, s.value)) for s in overrides if s.key != "imports"}
+    given = {shown_key(s.key): str(shown(s.key, s.value)) for s in overrides if s.key != "imports"}
     return Study(
         path.stem, file, looks, {n: rungs[n] for n in order}, given, out, grid.resolver, spellings
     )

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from gpt.config import Config
 from gpt.config.loading import Setting
 from gpt.records.code_folder import CODE_FOLDER
+from gpt.records.local_paths import distinct_name, replace_paths, shown_key
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.recipe import Recipe
@@ -35,8 +36,13 @@ class Cell:
         return self.recipe.config
 
     @property
+    def point(self) -> dict[str, Any]:
+        """Its tuned values as names and reports show them, without this machine's paths."""
+        return {shown_key(k): replace_paths(v, distinct_name) for k, v in self.tuned.items()}
+
+    @property
     def label(self) -> str:
-        return ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in self.tuned.items())
+        return ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in self.point.items())
 
     @property
     def name(self) -> str:

@@ -26,6 +26,7 @@ from gpt.records.checkpoint import WEIGHTS_FILE, damage
 from gpt.records.code_folder import CODE_FOLDER, DIFF_FILE, PACKAGE_FILE, Snapshot
 from gpt.records.experiment import Experiment
 from gpt.records.identity import CodeRecord
+from gpt.records.local_paths import LOCAL_PATH
 
 LONGEST_DIFF = 60  # lines, in a message
 
@@ -203,6 +204,10 @@ def _changed_inputs(
     """A file may have moved with its project, or be one that is read only late in a run."""
     by_file_name = {Path(name).name: checksum for name, checksum in after.items()}
     for name, checksum in before.items():
+        if name.startswith(LOCAL_PATH):  # an upload names no file or variable
+            if checksum not in after.values():
+                yield "an input", f"The code no longer reads the input with SHA-256 {checksum}."
+            continue
         found = after.get(name) or by_file_name.get(Path(name).name) or input_checksum(name)
         if found != checksum:
             change = "is missing" if found == "missing" else f"has changed (to {found[:12]})"

@@ -17,6 +17,7 @@ from gpt.parts.provenance import Checkout, checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
+from gpt.records.divergence import DivergenceWatch
 from gpt.records.experiment import LOCAL_DATASET, Experiment
 from gpt.records.identity import CodeChange
 from gpt.records.report import RunReport
@@ -38,7 +39,6 @@ from gpt.training.ending import Launch, earlier_scores, finish
 from gpt.training.head_start import fetch_while_compiling
 from gpt.training.loop.bursts import Run, save_checkpoint
 from gpt.training.loop.compile_check import CompilerFault, check_gradients
-from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.signals import stop_requests
 from gpt.training.loop.step import Trainer, explain_failures
 from gpt.training.plan import Plan

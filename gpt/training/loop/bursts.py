@@ -21,11 +21,11 @@ from gpt.data.dataset import HeldOut, TokenData
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.model.scalars import ADDED_LOSSES, PART_METRICS
 from gpt.records.checkpoint import Manifest
+from gpt.records.divergence import DivergenceWatch
 from gpt.records.experiment import Experiment
 from gpt.records.metrics import StepMetrics
 from gpt.training.devices.device import DTYPES
 from gpt.training.loop.compile_check import CompilerFault, check_skipped_step
-from gpt.training.loop.divergence import DivergenceWatch
 from gpt.training.loop.probes import probe
 from gpt.training.loop.step import Trainer
 from gpt.training.plan import Plan

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import deque
 
+from gpt.config import Config
 from gpt.records.metrics import StepMetrics
 
 # Levels of loss, as multiples of an untrained model's.
@@ -91,3 +92,18 @@ class DivergenceWatch:
         third = max(1, len(losses) // 3)
         early, late = statistics.median(losses[:third]), statistics.median(losses[-third:])
         return late < COMING_BACK * early
+
+
+def blown_up_since(history: list[StepMetrics], config: Config) -> int | None:
+    """The first bad step, if these metrics end badly. It does not wait for the watch's verdict."""
+    watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
+    for metrics in history:
+        watch.observe(metrics)
+    if watch.limit is None:
+        return None
+    last = history[-1]
+    # A step's own loss is from before its update, so only the validation loss sees the last one.
+    if last.val_loss is not None and not last.val_loss < FAR_ABOVE * watch.untrained:
+        return watch.bad_since or last.step
+    is_wild = not watch.is_healthy or statistics.median(watch.recent) >= watch.limit
+    return watch.bad_since if is_wild else watch.diverged_at
