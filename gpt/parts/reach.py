@@ -13,7 +13,7 @@ from gpt.parts.modules import Import, Module, Sources, changed_names, parse_modu
 from gpt.parts.scopes import GlobalsRewriter, bound_names
 from gpt.parts.syntax import without_docstrings_and_metrics
 
-DYNAMIC_LOOKUPS = {"globals", "eval", "exec"}
+DYNAMIC_LOOKUPS = {"globals", "sys.modules", "__subclasses__"}
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 Reference = tuple[str, tuple[str, ...]]
@@ -44,7 +44,8 @@ class Reach:
         if (module, (name, attributes)) in self._seen:
             return
         self._seen.add((module, (name, attributes)))
-        if name in DYNAMIC_LOOKUPS or attributes[:1] in (("modules",), ("__subclasses__",)):
+        words = {name, *attributes[:1], ".".join([name, *attributes[:1]])}
+        if name in ("eval", "exec") or words & DYNAMIC_LOOKUPS:
             self.add_module(module)
         for statement in _writers(module, name):
             self.add_statement(module, statement)

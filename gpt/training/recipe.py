@@ -27,6 +27,7 @@ from gpt.records.lineage import Start
 from gpt.training.ancestry import Ancestor, Checkpoint, checkpoint_as_ancestor, model_as_ancestor
 from gpt.training.branching import inherited_settings, with_parents_warmup
 from gpt.training.code_identity import own_kinds
+from gpt.training.optim import adamw, muon  # noqa: F401 (they register)
 from gpt.training.plan import Plan
 
 # These describe how a model is trained, and not what its weights compute.
