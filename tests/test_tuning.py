@@ -10,6 +10,7 @@ from support.runs import assert_close_runs, metrics, train
 from support.studies import arms, edit_report, study, write
 
 from gpt.study.design import load_study
+from gpt.study.procedure import needed, replay
 from gpt.study.trials import Outcome
 from gpt.study.tuning import most_new_points, tune
 
@@ -52,6 +53,24 @@ def test_a_grid_is_extended_until_its_best_point_is_inside(grid, target, added, 
 def test_a_grid_on_which_all_diverges_is_extended_downwards():
     tuning = tuned("train.learning_rate: [2, 1]", lambda rate: None if rate > 0.3 else 1 / rate)
     assert (tuning.best.config.train.learning_rate, tuning.edges) == (0.25, [])
+
+
+@pytest.mark.parametrize("crashed_rate", [1, 2, 4])
+def test_a_crashed_run_neither_decides_its_grid_nor_holds_up_other_arms(crashed_rate):
+    def of(trial):
+        rate = trial.cell.config.train.learning_rate
+        if (trial.cell.arm, rate, trial.seed) == ("b", crashed_rate, 1001):
+            return Outcome("crashed")
+        noise = random.Random(trial.name).random() if trial.seed > 1000 else (-1) ** trial.seed
+        loss = 9 * abs(rate - 2) + noise * (trial.cell.arm != "a") + trial.seed / 100
+        return Outcome("completed", loss, loss)
+
+    write("{a: {}, b: {train.learning_rate: [1, 2, 4]}, c: {}}", "{min: 2, max: 5}")
+    design = load_study("s", Path())
+    found = replay(design, design.rungs[""], SimpleNamespace(of=of, can_run=lambda cell: True))
+    seeds = {arm: [t.seed for t in needed(found) if t.cell.arm == arm] for arm in "bc"}
+    assert seeds == {"b": [1001, 1002] * 3, "c": [1, 2, 3, 4, 5]}
+    assert "grid crashed" in found["b"].doubt
 
 
 @pytest.mark.parametrize("seed", range(5))

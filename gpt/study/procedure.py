@@ -75,7 +75,9 @@ def tested_runs(standing: Standing, outcomes: Outcomes) -> list[Outcome]:
 
 
 def _is_waiting(standing: Standing, outcomes: Outcomes) -> bool:
-    return any(run.is_awaited for run in tested_runs(standing, outcomes))
+    """The other arms do not wait for one whose grid has crashed."""
+    is_awaited = any(run.is_awaited for run in tested_runs(standing, outcomes))
+    return is_awaited and not standing.tuning.has_crashed
 
 
 def _look(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) -> None:
@@ -122,8 +124,11 @@ def _repeats(runs: list[Outcome]) -> bool:
 def _flaw(standing: Standing, whose: str, outcomes: Outcomes) -> str | None:
     """What makes a comparison unfair, however many seeds it gets."""
     tuning, runs = standing.tuning, tested_runs(standing, outcomes)
-    if any(outcomes.of(trial).status == "crashed" for trial in tuning.trials):
-        return f"no verdict, as a run of {whose} grid crashed"
+    if tuning.has_crashed:
+        return (
+            f"no verdict, as a run of {whose} grid crashed. Run the same command again, or take a "
+            "point that cannot run out of the grid"
+        )
     if tuning.edges:
         return f"no verdict, as {whose} best {' and '.join(tuning.edges)} is at the grid's edge"
     if any(run.skipped_too_much for run in runs):

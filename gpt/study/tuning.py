@@ -32,6 +32,8 @@ class Tuning:
     best: Cell
     trials: list[Trial] = field(default_factory=list)
     is_done: bool = True
+    has_crashed: bool = False
+    """A run of the grid has no result, so no point is chosen until it has been run again."""
     extensions_left: int = 0
     edges: list[str] = field(default_factory=list)
     """The keys for which a better value may lie beyond the grid."""
@@ -53,8 +55,11 @@ def tune(study: Study, listed: list[Cell], outcomes: Outcomes) -> Tuning:
         # Where every point fails, the lowest values are the likeliest way out.
         best = min(cells, key=lambda cell: (score(cell), [*_numbers(cell).values()]))
         trials = [trial for cell in cells for trial in study.tuning_trials(cell)]
-        if any(outcomes.of(trial).is_awaited for trial in trials):
-            return Tuning(cells, best, trials, is_done=False, extensions_left=left)
+        has_crashed = any(outcomes.of(trial).status == "crashed" for trial in trials)
+        if has_crashed or any(outcomes.of(trial).is_awaited for trial in trials):
+            return Tuning(
+                cells, best, trials, is_done=False, has_crashed=has_crashed, extensions_left=left
+            )
         edges = [e for e in _edges(cells, best, score) if not _is_a_bound(study, best, e)]
         further = (_beyond(study, edge, cells, listed, outcomes) for edge in edges)
         if not left or not (new := next(filter(None, further), None)):
