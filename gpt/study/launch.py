@@ -1,10 +1,12 @@
 """Run trials as ordinary training processes, one after another or side by side."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +18,7 @@ from gpt.errors import UserError
 from gpt.records.run_folder import config_text
 from gpt.study.ledger import Ledger
 from gpt.study.trials import Trial
+from gpt.subprocesses import environment_for_gptlab
 from gpt.training.loop.signals import SIDE_BY_SIDE
 
 # Without HUP in this list, torchrun keeps ignoring it, as the study does.
@@ -87,10 +90,11 @@ class Launcher:
         command = [sys.executable, *torchrun, *train, f"--run-dir={folder}"]
         if self.ledger.study.resolver.trust_code:
             command.append("--trust-code")
+        environment = environment_for_gptlab() | place
         with trial.log_file.open("wb") as log:
             # The pipe closes if the study is killed, and the run takes that as a request to stop.
             return subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=os.environ | place
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
             )
 
     def _config(self, trial: Trial) -> Config:
@@ -119,5 +123,17 @@ class Launcher:
         if outcome.status != "crashed":
             return f"{trial.name}: {outcome.status}"
         lines = trial.log_file.read_text("utf-8", "replace").splitlines()
-        cause = next((f" {line}" for line in lines if line.startswith("Error:")), "")
-        return f"{trial.name}: crashed; see {trial.log_file}.{cause}"
+        cause = next((line for line in lines if line.startswith("Error:")), None)
+        if cause is None:
+            cause = _how_it_ended(process.poll() or 0)
+            with suppress(OSError), trial.log_file.open("a") as log:  # the disk may be full
+                log.write(f"{cause}\n")
+        return f"{trial.name}: crashed; see {trial.log_file}. {cause}"
+
+
+def _how_it_ended(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "Its process was killed, which the system does when memory runs out."
+    if status < 0:
+        return f"Its process was ended by signal {-status} ({signal.strsignal(-status)})."
+    return f"Its process exited with status {status} before the run was finished."
