@@ -1,10 +1,11 @@
 """The real wandb, offline or pointed at a loopback port where nothing listens."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
-from support.processes import Forked, free_port
+from support.processes import Command, Forked, free_port
 from support.runs import metrics, report, train, train_args
 from support.studies import write
 
@@ -73,6 +74,33 @@ def test_it_is_off_by_default_and_never_fails_a_run(env):
     result = Forked(*train_args("run", wandb__project="no/slashes"), env=env).wait().ok()
     assert "wandb failed" in result.err
     assert report("run")["status"] == "completed"
+
+
+CALLER = """
+import gpt, wandb
+from gpt.training.saving import wandb_tracker
+
+wandb_tracker.CONNECT_SECONDS = 2
+mine = wandb.init(project="mine", mode="offline")
+{}
+gpt.train("tiny.yaml", "datasets", run_dir="run", overrides=["wandb.project=p"])
+assert wandb.run is mine
+wandb.log(dict(afterwards=1))
+mine.finish()
+"""
+# Nothing listens on the port, so the caller's run only claims to be online.
+SEEMS_ONLINE = "type(mine).settings = wandb.Settings(mode='online')"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("line", "said"), [("", "offline"), (SEEMS_ONLINE, "cannot connect")])
+def test_the_callers_own_run_stays_open_and_gets_none_of_ours(line, said, env):
+    env["WANDB_API_KEY"] = "0" * 40
+    assert said in Command(sys.executable, "-c", CALLER.format(line), env=env).wait().ok().err
+    (theirs,), (ours,) = (Path(f).glob("wandb/offline-*/*.wandb") for f in (".", "run"))
+    points = [values(r.history.item) for r in records(theirs) if r.HasField("history")]
+    assert [point.get("afterwards") for point in points] == [1]
+    assert sum(record.HasField("history") for record in records(ours)) == 20
 
 
 @pytest.mark.slow

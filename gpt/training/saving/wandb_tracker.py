@@ -61,11 +61,11 @@ class WandbTracker:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        def start(mode: Any) -> Any:
+        def start(mode: Any, run_id: str | None = self.run_id) -> Any:
             return wandb.init(
                 project=self.config.wandb.project,
                 entity=self.config.wandb.entity,
-                id=self.run_id,
+                id=run_id,
                 name=self.config.wandb.name or self.folder.resolve().name,
                 group=self.config.wandb.group,
                 job_type=self.config.wandb.job_type,
@@ -73,6 +73,7 @@ class WandbTracker:
                 config=self.config.model_dump(),
                 mode=mode,
                 resume="allow" if mode == "online" else None,
+                reinit="create_new",  # a caller in Python may have a run of its own
                 settings=wandb.Settings(
                     console="off",
                     silent=True,
@@ -83,14 +84,24 @@ class WandbTracker:
 
         if (mode := wandb.setup().settings.mode) != "online":
             return start(mode)
-        obstacle = "has no key"
+        callers = wandb.setup().most_recent_active_run
+        obstacle = "is offline in your own run" if callers else "has no key"
+        offline_id: str | None = self.run_id
         try:
-            if wandb.login(prompt=False, verify=False):
+            if callers:  # wandb refuses to log in while a run is open
+                has_key = callers.settings.mode in ("online", "shared")
+            else:
+                has_key = wandb.login(prompt=False, verify=False)
+            if has_key:
                 run = start("online")
                 say(f"wandb: {run.url}")
                 return run
         except Exception as error:
             obstacle = f"cannot connect ({first_line(error)})"
-            wandb.teardown()  # the failed attempt still holds the run's id
+            # The failed attempt holds the run's id until a teardown, which finishes every run.
+            if wandb.setup().most_recent_active_run:
+                offline_id = None
+            else:
+                wandb.teardown()
         say(f"wandb {obstacle}, so it records offline in {self.folder / 'wandb'}.")
-        return start("offline")
+        return start("offline", offline_id)
