@@ -61,6 +61,24 @@ def test_a_runs_dry_run_refuses_what_the_run_would():
     train("mine", "--dry-run").refused("report.md")
 
 
+def test_what_the_disk_cannot_hold_is_refused_at_the_start(started, monkeypatch):
+    write(seeds="[1, 2]", more="set: {model.emb_dim: 128}")
+    with monkeypatch.context() as patch:
+        patch.setattr("gpt.files.free_space", lambda path: 20e6)  # enough for one run
+        train("run", "--dry-run", model__emb_dim=128).ok()
+        train("run", "--dry-run", model__emb_dim=256).refused("the run needs", "--run-dir")
+        study("--dry-run").refused("the study needs", "--out")
+        study().refused("the study needs", "--out")
+        assert not Path("out").exists()
+
+    promised = 1e6 * numbers(fields(study("--dry-run"))["Disk"])[0]
+    study().ok()
+    used = sum(path.lstat().st_size for path in Path("out").rglob("*"))
+    assert 20e6 < used < promised < 1.3 * used
+    monkeypatch.setattr("gpt.files.free_space", lambda path: 0)
+    assert fields(study("--dry-run"))["Runs"] == "0 to do, 4 finished"
+
+
 @pytest.mark.slow
 def test_a_study_counts_what_is_left_and_measures_its_noise(started):
     grid = "grid_seeds: 1\ngrid: {train.learning_rate: [1e-4, 1e-2, 1]}"
@@ -87,6 +105,7 @@ def test_a_study_counts_what_is_left_and_measures_its_noise(started):
 )
 def test_the_gpus_are_shared_so_that_none_is_idle(seeds, advice, monkeypatch):
     monkeypatch.setattr(Machine, "of", lambda *_: Machine("A100", 8, is_here=False))
+    monkeypatch.setattr("gpt.files.free_space", lambda path: 10**15)
     write(seeds=seeds, more="set: {train.tokens: 1e11, data.max_epochs: 1e9}")
     assert advice in fields(study("--dry-run"))["Recommended"]
 
@@ -94,6 +113,7 @@ def test_the_gpus_are_shared_so_that_none_is_idle(seeds, advice, monkeypatch):
 @pytest.mark.parametrize("name", shipped(STUDIES))
 def test_every_shipped_study_has_a_dry_run(name, monkeypatch):
     monkeypatch.setattr("gpt.study.ledger.check_parts", lambda config: [])
+    monkeypatch.setattr("gpt.files.free_space", lambda path: 10**15)
     said = fields(gptlab("study", name, "nowhere", "--dry-run"))
     assert {"Runs", "Tokens", "Disk", "Time", "Recommended"} <= said.keys()
     if name == "8xa100m40-rmsnorm":

@@ -2,18 +2,21 @@
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
-from gpt import console
+from gpt import console, files
+from gpt.errors import UserError
 from gpt.study.ledger import Ledger
 from gpt.study.procedure import Standing, replay
 from gpt.study.trials import Cell, Trial
 from gpt.study.trunks import differ_in_budget
 from gpt.study.tuning import most_new_points
+from gpt.training.dry_run import describe_disk
 from gpt.training.forecast import Forecast, Machine, cost_fields
 from gpt.training.plan import Plan
+from gpt.training.preflight import lacks_its_gpu
 
 FEWEST_PAIRS = 3  # from which a measured deviation is better than an assumed one
 
@@ -26,6 +29,8 @@ class Task(NamedTuple):
     is_sure: bool
     shared: int = 0
     """Steps that a lower rung trains for it, if that runs the same point and seed."""
+    checkpoints: int = 0
+    """Those that it has on the disk already."""
 
 
 @dataclass
@@ -55,6 +60,19 @@ class Work:
         least = [shortened(task) for task in self.tasks if task.is_sure]
         return [least, [shortened(task) if is_shared(task) else task for task in self.tasks]]
 
+    def disk_needed(self, parallel: int) -> int:
+        """The most bytes. A run needs room for one more checkpoint only while it is going."""
+        lasting, passing = 0, []
+        for task in self.least_and_most[-1]:
+            keep_steps = self.ledger.trunks.kept_steps(task.cell)
+            plan = Plan.of(task.cell.config)
+            plan = replace(plan, train=plan.train.model_copy(update={"keep_steps": keep_steps}))
+            first_step = plan.steps - task.steps
+            at_the_end = plan.disk_needed(first_step, kept=task.checkpoints + 1)
+            lasting += at_the_end
+            passing.append(plan.disk_needed(first_step, kept=task.checkpoints) - at_the_end)
+        return lasting + sum(sorted(passing)[-parallel:])
+
     def summary(self) -> str:
         total = _span([self.finished + len(tasks) for tasks in self.least_and_most])
         return f"{total} runs, of which {self.finished:,} are finished"
@@ -81,11 +99,26 @@ class Work:
         if self.ledger.of(trial).is_awaited:
             steps = self.ledger.preflight(trial.cell).steps_left(trial.folder)
             trunks = self.ledger.trunks
-            can_share = not trial.folder.checkpoints() and trunks.twins(trial)
+            checkpoints = len(trial.folder.checkpoints())
+            can_share = not checkpoints and trunks.twins(trial)
             shared = trunks.shared_steps(trial.cell) if can_share else 0
-            self.tasks.append(Task(trial.cell, steps or 0, stage, is_sure, shared))
+            self.tasks.append(Task(trial.cell, steps or 0, stage, is_sure, shared, checkpoints))
         else:
             self.finished += 1
+
+
+def check_room(ledger: Ledger, parallel: int) -> None:
+    """A dry run that lacks the study's GPUs is about another machine, and so about another disk."""
+    study = ledger.study
+    if any(lacks_its_gpu(cell.config) for cell in study.cells):
+        return
+    needed, free = Work.of(ledger).disk_needed(parallel), files.free_space(study.out)
+    if needed > free:
+        raise UserError(
+            f"The disk of {study.out} has {console.size(free)} free, and the study needs up to "
+            f"{console.size(needed)}. Make room, lower train.keep_checkpoints, plan fewer runs, or "
+            "choose another --out."
+        )
 
 
 def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[str, str]:
@@ -97,7 +130,7 @@ def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[s
         **({"Rungs": ", ".join(study.rungs)} if study.file.ladder else {}),
         "Runs": f"{_span([*map(len, work.least_and_most)])} to do, {work.finished:,} finished",
         "Tokens": _span(tokens),
-        "Disk": "at most " + console.size(sum(plan(t.cell).disk_needed() for t in work.tasks)),
+        "Disk": "at most " + describe_disk(work.disk_needed(parallel), study.out),
     }
     if extra := sum(not task.is_sure for task in work.tasks if task.stage[0] == "grid"):
         limit = study.file.grid_extensions

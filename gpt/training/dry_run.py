@@ -9,9 +9,10 @@ from gpt.records.run_folder import RunFolder
 from gpt.training.ancestry import own_ancestor
 from gpt.training.devices.microbatch import even_sizes, rank_share
 from gpt.training.forecast import Machine, cost_fields
-from gpt.training.preflight import Preflight
+from gpt.training.preflight import Preflight, lacks_its_gpu
 from gpt.training.recipe import Resolver
 from gpt.training.saving.resume import OWN_FOLDER
+from gpt.training.saving.writer import check_room
 from gpt.training.vetting import check_parts
 
 
@@ -33,10 +34,12 @@ def describe_run(
     if (left := preflight.steps_left(folder)) is not None:
         folder.check_is_ours()
         files.check_can_make(folder.path)
+        if not lacks_its_gpu(config):  # in which case it will run on another machine
+            check_room(folder, preflight.plan, preflight.plan.steps - left, preflight.plan.steps)
     if config.train.init_from and not config.train.branch_from and not own:
         recipe.initial_model()
 
-    fields = _size(preflight, ranks)
+    fields = _size(preflight, ranks, folder)
     if left != preflight.plan.steps:
         fields["Still to do"] = "nothing" if left is None else f"{left:,} steps and the test"
     if left is not None:
@@ -44,7 +47,13 @@ def describe_run(
     return fields | ({"Not checked": "; ".join(preflight.unchecked)} if preflight.unchecked else {})
 
 
-def _size(preflight: Preflight, ranks: int) -> dict[str, str]:
+def describe_disk(needed: int, folder: Path) -> str:
+    free = files.free_space(folder)
+    shortage = f", but this machine has only {console.size(free)} free" if needed > free else ""
+    return console.size(needed) + shortage
+
+
+def _size(preflight: Preflight, ranks: int, folder: RunFolder) -> dict[str, str]:
     plan, config = preflight.plan, preflight.recipe.config
     active = count_active_parameters(config.model)
     share, most = rank_share(config.train, ranks), config.train.microbatch_size
@@ -60,7 +69,7 @@ def _size(preflight: Preflight, ranks: int) -> dict[str, str]:
         "Tokens": f"{plan.tokens:,} ({plan.tokens_per_step:,} per step)",
         "Warm-up": f"{plan.warmup_steps:,} steps",
         "Batch": batch,
-        "Disk for the run": console.size(plan.disk_needed()),
+        "Disk for the run": describe_disk(plan.disk_needed(), folder.path),
         "Disk for the data": "at least " + console.size(2 * plan.tokens / config.data.max_epochs),
     }
 

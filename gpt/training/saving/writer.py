@@ -58,13 +58,7 @@ class FolderWriter(RunWriter):
         return checkpoint.newest_whole(self.folder)
 
     def check_room(self, plan: Plan, first_step: int, last_step: int) -> None:
-        needed = plan.disk_needed(first_step, last_step, len(self.folder.checkpoints()))
-        free = files.free_space(self.folder.path)
-        if needed > free and (first_step < last_step or not self.folder.checkpoints()):
-            raise UserError(
-                f"The disk of {self.folder.path} has {size(free)} free, and the run needs "
-                f"{size(needed)}. Make room, lower train.keep_checkpoints, or change --run-dir."
-            )
+        check_room(self.folder, plan, first_step, last_step)
 
     def begin(self, config: Config, history: list[StepMetrics]) -> None:
         self.snapshot.write(self.folder.path)
@@ -114,6 +108,16 @@ class FolderWriter(RunWriter):
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None:
         self.saving.result()
         self.folder.finish(report, history)
+
+
+def check_room(folder: RunFolder, plan: Plan, first_step: int, last_step: int) -> None:
+    needed = plan.disk_needed(first_step, last_step, len(folder.checkpoints()))
+    free = files.free_space(folder.path)
+    if needed > free and (first_step < last_step or not folder.checkpoints()):
+        raise UserError(
+            f"The disk of {folder.path} has {size(free)} free, and the run needs "
+            f"{size(needed)}. Make room, lower train.keep_checkpoints, or change --run-dir."
+        )
 
 
 @contextmanager
