@@ -6,7 +6,7 @@ from gpt import files
 from gpt.console import say
 from gpt.errors import UserError
 from gpt.study.analysis import analyse
-from gpt.study.cost import Work, describe_study
+from gpt.study.cost import Work, check_room, describe_study
 from gpt.study.cpu_mode import study_mode
 from gpt.study.design import Study
 from gpt.study.launch import Launcher, share_out, threads_per_rank
@@ -53,6 +53,7 @@ def _check(ledger: Ledger, parallel: int) -> list[dict[str, str]]:
     check_output(ledger.study)
     _check_overrides(ledger.study)
     ledger.check_all()
+    check_room(ledger, parallel)
     configs = [cell.config for cell in ledger.study.cells if not lacks_its_gpu(cell.config)]
     on_gpus = any(choose_device(config.train, ranks=ledger.ranks).is_cuda for config in configs)
     places = share_out(parallel, ledger.ranks, on_gpus)
