@@ -1,6 +1,8 @@
 """The commands as functions. They raise UserError where a command prints a message."""
 
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from gpt.records.run_folder import RunFolder
 from gpt.study import run as study_run
 from gpt.study.design import load_study
 from gpt.study.results import StudyResult
+from gpt.subprocesses import safe_path
 from gpt.training import run
 from gpt.training.devices.global_settings import own_settings
 from gpt.training.devices.world import join_world
@@ -31,6 +34,8 @@ from gpt.training.loop.signals import passing_signals_on
 
 Location = str | Path
 Overrides = Mapping[str, Any] | Iterable[str] | None
+
+_turn = threading.RLock()
 
 
 def train(
@@ -52,7 +57,7 @@ def train(
         raise UserError("A config that is not a file has no name for its run. Give a run_dir.")
     settings += _settings(overrides)
     check_name((folder := RunFolder(Path(run_dir))).path)
-    with passing_signals_on(), own_settings(), join_world(build_config(settings).train) as world:
+    with _call(), join_world(build_config(settings).train) as world:
         return run.train(
             settings, Path(datasets), folder, world, stop_after=stop_after, trust_code=trust_code
         )
@@ -60,7 +65,7 @@ def train(
 
 def load(model: Location, *, trust_code: bool = False) -> LoadedModel:
     """Open any MODEL, on the CPU and in evaluation mode."""
-    with own_settings():
+    with _call():
         return load_model(model, trust_code=trust_code)
 
 
@@ -78,9 +83,9 @@ def evaluate(
 ) -> Evaluation:
     """Measure a model's loss on a dataset's held-out tokens or on text, as `gptlab eval` does."""
     loaded = model if isinstance(model, LoadedModel) else load(model, trust_code=trust_code)
-    home = loaded.model.device
-    try:
-        with own_settings():
+    with _call():
+        home = loaded.model.device
+        try:
             return evaluate_model(
                 loaded,
                 [str(dataset)],
@@ -91,8 +96,8 @@ def evaluate(
                 device=device,
                 precision=precision,
             )
-    finally:
-        loaded.model.to(home)
+        finally:
+            loaded.model.to(home)
 
 
 def run_study(
@@ -107,9 +112,16 @@ def run_study(
 ) -> StudyResult:
     """Run what is missing of a study. `is_finished` is false if a run crashed."""
     check_name(folder := Path(out or Path("studies", name_of(str(study), STUDIES))))
-    with passing_signals_on(), own_settings():
+    with _call():
         design = load_study(str(study), folder, _settings(overrides), trust_code=trust_code)
         return study_run.run_study(design, Path(datasets), nproc_per_node, parallel)
+
+
+@contextmanager
+def _call() -> Iterator[None]:
+    """Threads take turns, because they share the random generators and torch's settings."""
+    with _turn, passing_signals_on(), own_settings(), safe_path():
+        yield
 
 
 def _settings(overrides: Overrides) -> list[Setting]:
