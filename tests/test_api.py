@@ -5,7 +5,7 @@ import os
 import random
 import signal
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -127,11 +127,17 @@ def test_they_neither_change_global_settings_nor_depend_on_them(started, monkeyp
     assert_same_run("odd", "plain")
 
 
-def test_training_works_on_a_thread():
-    thread = threading.Thread(target=gpt.train, args=("tiny", "datasets"))
-    thread.start()
-    thread.join()
-    assert report("runs/tiny")["status"] == "completed"
+def test_calls_from_several_threads_give_what_they_give_one_after_another():
+    def losses(folder, seed):
+        overrides = {"train.seed": seed, "model.drop_rate": 0.1}
+        result = gpt.train("tiny", "datasets", run_dir=f"{folder}/{seed}", overrides=overrides)
+        return result.test_loss, gpt.evaluate(f"{folder}/{seed}", "datasets/tiny").test_loss
+
+    before = global_settings()
+    with ThreadPoolExecutor(3) as threads:
+        together = list(threads.map(losses, ["threads"] * 3, range(3)))
+    assert global_settings() == before
+    assert together == [losses("alone", seed) for seed in range(3)]
 
 
 def test_an_interrupt_saves_and_then_reaches_the_caller(monkeypatch):
@@ -157,14 +163,11 @@ def test_a_part_from_a_cell_is_kept_with_its_run(run_cell, started):
     gptlab("export", "runs/tiny", "--out", "out").ok()
 
 
-def test_a_part_without_source_trains_and_loads_while_it_is_the_same(run_cell):
+def test_a_part_without_source_is_refused(run_cell):
     run_cell(CELL, has_source=False)
-    result = gpt.train("tiny", "datasets", overrides=OWN)
-    assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
-    gptlab("export", "runs/tiny", "--out", "out").refused("no copy of the norm cell")
-    run_cell("POWER = 4")
-    with pytest.raises(gpt.UserError, match="no longer computes"):
-        gpt.load("runs/tiny")
+    with pytest.raises(gpt.UserError, match=r"the norm cell: .* source of CellNorm.*`imports`"):
+        gpt.train("tiny", "datasets", overrides=OWN)
+    assert not Path("runs").exists()
 
 
 def test_importing_gpt_loads_neither_torch_nor_pydantic():

@@ -25,7 +25,6 @@ from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.experiment import LOCAL_MODEL
 from gpt.records.lineage import Start
 from gpt.training.ancestry import Ancestor, Checkpoint, checkpoint_as_ancestor, model_as_ancestor
-from gpt.training.behaviour import measure_behaviour
 from gpt.training.branching import inherited_settings, with_parents_warmup
 from gpt.training.plan import Plan
 from gpt.training.vetting import own_choices
@@ -97,7 +96,7 @@ class Resolver:
 
         config = bind_config(config, code, blame)
         config = with_parents_warmup(config, trunk) if trunk else config
-        code = _with_notebook_parts(config, code)
+        config, code = _with_notebook_parts(config, code, blame)
         imports = tuple(f"{CODE_FOLDER}/{file}" for file in code.imports)
         return Recipe(config.model_copy(update={"imports": imports}), code, ancestor, self.load)
 
@@ -182,18 +181,14 @@ def bind_config(config: Config, code: Code, blame: Blame = str) -> Config:
     return config.model_copy(update=sections)
 
 
-def _with_notebook_parts(config: Config, code: Code) -> Code:
-    """Add a copy of the parts that no file defines, if one can be made that behaves as they do."""
+def _with_notebook_parts(config: Config, code: Code, blame: Blame) -> tuple[Config, Code]:
+    """Copy the parts that no file defines. The run uses the copy, so it keeps exactly what ran."""
     keys = {(kind, str(choice)): choice for kind, choice in own_choices(config).items()}
     live = {key: factory_of(key[0], c) for key, c in keys.items() if key not in run_code(code)}
-    if not live or not (copy := write_down(live)):
-        return code
-    wanted = measure_behaviour(config)
-    try:
-        both = code | copy
-        return both if measure_behaviour(bind_config(config, both)) == wanted else code
-    except Exception:  # the copy is at fault, since the parts themselves have just run
-        return code
+    if not live:
+        return config, code
+    code |= write_down(live, taken=code.files)
+    return bind_config(config, code, blame), code
 
 
 def _pretrained(config: Config, source: LoadedModel, name: str) -> GPT:
