@@ -58,10 +58,11 @@ def call(function: Any, writer: "Writer", /, *arguments: Any, **keywords: Any) -
 def object_statements(name: str, value: Any, writer: "Writer") -> list[str]:
     """Rebuild it by the steps that it gives to `pickle` and `copy`."""
     reduce = copyreg.dispatch_table.get(type(value))
-    steps: Any = reduce(value) if reduce else value.__reduce_ex__(4)
-    if isinstance(steps, str):
+    steps = reduce(value) if reduce else value.__reduce_ex__(4)
+    if not isinstance(steps, tuple):
         raise TypeError("it can only be looked up by name")
-    function, arguments, state, items, pairs = [*steps, None, None, None][:5]
+    padded: list[Any] = [*steps, None, None, None]
+    function, arguments, state, items, pairs = padded[:5]
 
     write = writer.expression
     statements = [f"{name} = {call(function, writer, *arguments)}"]
