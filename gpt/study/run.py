@@ -6,7 +6,7 @@ from gpt import files
 from gpt.console import say
 from gpt.errors import UserError
 from gpt.study.analysis import analyse
-from gpt.study.cost import Work, describe_study
+from gpt.study.cost import Work, check_room, describe_study
 from gpt.study.cpu_mode import study_mode
 from gpt.study.design import Study
 from gpt.study.launch import Launcher, share_out, threads_per_rank
@@ -63,6 +63,7 @@ def _check(ledger: Ledger, parallel: int) -> list[dict[str, str]]:
     earlier = read_result(ledger.study.out)
     ledger.accepted_changes.update(earlier.accepted_changes if earlier else ())
     ledger.check_all()
+    check_room(ledger, parallel)
     configs = [cell.config for cell in ledger.study.cells if not lacks_its_gpu(cell.config)]
     on_gpus = any(choose_device(config.train, ranks=ledger.ranks).is_cuda for config in configs)
     places = share_out(parallel, ledger.ranks, on_gpus)

@@ -97,7 +97,7 @@ class Resolver:
 
         config = bind_config(config, code, blame)
         config = with_parents_warmup(config, trunk) if trunk else config
-        code = _with_notebook_parts(config, code)
+        config, code = _with_notebook_parts(config, code, blame)
         imports = tuple(f"{CODE_FOLDER}/{file}" for file in code.imports)
         return Recipe(config.model_copy(update={"imports": imports}), code, ancestor, self.load)
 
@@ -174,13 +174,14 @@ def bind_config(config: Config, code: Code, blame: Blame = str) -> Config:
     return config.model_copy(update=sections)
 
 
-def _with_notebook_parts(config: Config, code: Code) -> Code:
-    """Add a copy of the parts that no file defines, if one can be made that behaves as they do."""
+def _with_notebook_parts(config: Config, code: Code, blame: Blame) -> tuple[Config, Code]:
+    """Copy the parts that no file defines. The run uses the copy, so it keeps exactly what ran."""
     keys = {(kind, str(config.choices[kind])): config.choices[kind] for kind in own_kinds(config)}
     live = {key: factory_of(key[0], c) for key, c in keys.items() if key not in run_code(code)}
-    if not live or not (copy := write_down(live)):
-        return code
-    return code | copy
+    if not live:
+        return config, code
+    code |= write_down(live, taken=code.files)
+    return bind_config(config, code, blame), code
 
 
 def _pretrained(config: Config, source: LoadedModel, name: str) -> GPT:
