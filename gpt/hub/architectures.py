@@ -18,6 +18,12 @@ from gpt.parts.importer import run_code
 from gpt.parts.linker import Linker
 
 CODE_FILE = "modeling_gptlab.py"
+AUTO_CLASSES = {
+    "AutoConfig": "GptlabConfig",
+    "AutoModel": "GptlabModel",
+    "AutoModelForCausalLM": "GptlabForCausalLM",
+    "AutoModelForSequenceClassification": "GptlabForSequenceClassification",
+}
 # What a bundle has in place of pydantic's config, and of operators that a process may define once.
 STAND_INS = {
     "gpt.config.schema.ModelConfig": "gpt.hub.remote_code.Settings",
@@ -43,7 +49,8 @@ class Architecture:
 def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
     """The stock class that its config describes, and then its own, for where that class is wrong.
 
-    It is wrong after an edit to our own modules, which only the logits can show.
+    It is wrong after an edit to our own modules, which only the logits can show. The last form
+    is for parts that follow no cache, or no mask of packed examples.
     """
     config, weights = plain_twin(model)
     layer_norms = plain("handrolled_layernorm", "pytorch_layernorm")
@@ -58,7 +65,9 @@ def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
         qk_norm=(False,) if config.bias else (False, True),  # Qwen3's feed-forward has no bias
     ):
         yield _as_llama(config, weights)
-    yield _as_remote_code(model.config, dict(model.state_dict()), code)
+    if is_incremental(model.config):
+        yield _as_remote_code(model, code, uses_cache_and_mask=True)
+    yield _as_remote_code(model, code, uses_cache_and_mask=False)
 
 
 def plain(*names: str) -> tuple[Choice, ...]:
@@ -88,19 +97,26 @@ def _as_gpt2(config: ModelConfig, weights: Weights) -> Architecture:
     return Architecture(config, settings | sizes, GPT2.write(weights))
 
 
+def _usual_sizes(config: ModelConfig) -> dict[str, int]:
+    """Under the names by which transformers' caches, PEFT and TRL look for them."""
+    return {
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": config.context_length,
+        "hidden_size": config.emb_dim,
+        "num_hidden_layers": config.n_layers,
+        "num_attention_heads": config.n_heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+    }
+
+
 def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
     family, attention_bias = "Qwen3" if config.qk_norm else "Llama", config.bias or config.qkv_bias
     settings = {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": config.context_length,
-        "hidden_size": config.emb_dim,
+        **_usual_sizes(config),
         "intermediate_size": hidden_width(weights),
-        "num_hidden_layers": config.n_layers,
-        "num_attention_heads": config.n_heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rotary_base,
@@ -112,18 +128,16 @@ def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
     return Architecture(config, settings, LLAMA.write(weights))
 
 
-def _as_remote_code(config: ModelConfig, weights: Weights, code: Code) -> Architecture:
-    module = CODE_FILE.removesuffix(".py")
+def _as_remote_code(model: GPT, code: Code, *, uses_cache_and_mask: bool) -> Architecture:
+    config, module = model.config, CODE_FILE.removesuffix(".py")
     settings = {
         "model_type": "gptlab",
         "architectures": ["GptlabForCausalLM"],
-        "auto_map": {
-            "AutoConfig": f"{module}.GptlabConfig",
-            "AutoModelForCausalLM": f"{module}.GptlabForCausalLM",
-        },
-        "is_incremental": is_incremental(config),
+        "auto_map": {auto: f"{module}.{name}" for auto, name in AUTO_CLASSES.items()},
+        **_usual_sizes(config),
+        "is_incremental": uses_cache_and_mask,
     }
-    renamed = {f"model.{name}": tensor for name, tensor in weights.items()}
+    renamed = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
     return Architecture(config, settings | config.model_dump(), renamed, _bundle(config, code))
 
 
@@ -141,6 +155,7 @@ def _bundle(config: ModelConfig, code: Code) -> str:
 
     users = users_sources(code)
     linker = Linker(lambda module: users(module) or our_source(module), STAND_INS)
-    linker.link("gpt.hub.remote_code", "GptlabForCausalLM")
+    for name in AUTO_CLASSES.values():
+        linker.link("gpt.hub.remote_code", name)
     lines = link_parts(linker, parts, [*map(module_name, code.files), "gpt.model.norms"])
     return linker.text("A gptlab model. It runs without gptlab.", lines)

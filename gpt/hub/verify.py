@@ -7,12 +7,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from gpt.config import ModelConfig
 from gpt.errors import first_line
 from gpt.hub.architectures import CODE_FILE
 from gpt.model.outputs import computes, record_outputs
+from gpt.model.passes import fixed_ids
 from gpt.model.transformer import GPT
+from gpt.parts.checks.probing import is_close
 
 MODULE = "gptlab_export"
+PACKED_LENGTH = 16
 
 
 def fault_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | None:
@@ -21,6 +27,9 @@ def fault_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | 
         with quietly(), model_class(folder) as kind:
             theirs, report = kind.from_pretrained(folder, output_loading_info=True)
             outputs = record_outputs(model, lambda ids: theirs(ids).logits)
+            uses_mask = getattr(theirs.config, "is_incremental", False)
+            if has_outputs and uses_mask and not _keeps_examples_apart(theirs, model.config):
+                return "its packed examples attend to each other"
     except OSError:
         raise
     except Exception as error:  # from transformers, or from any part
@@ -30,6 +39,14 @@ def fault_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | 
     if has_outputs and not (outputs and computes(model, outputs)):
         return "its logits are not ours"
     return None
+
+
+@torch.no_grad()
+def _keeps_examples_apart(theirs: Any, config: ModelConfig) -> bool:
+    length = min(config.context_length, PACKED_LENGTH)
+    ids = fixed_ids(2, length, config.vocab_size)
+    packed = theirs(ids.view(1, -1), position_ids=torch.arange(length).repeat(1, 2)).logits
+    return is_close(packed.reshape(2, length, -1), theirs(ids).logits)
 
 
 @contextmanager
