@@ -9,7 +9,8 @@ from gpt.data.tokenizer import Tokenizer, load_tokenizer
 from gpt.errors import UserError
 from gpt.files import check_name
 from gpt.hub_client import hub_reason, is_hub_id
-from gpt.inference.added_tokens import ADDED_FILES, AddedTokens, extended, read_added_tokens
+from gpt.inference.added_files import ADDED_FILES, read_added_tokens
+from gpt.inference.added_tokens import AddedTokens, extended
 from gpt.inference.book import latest_checkpoint
 from gpt.inference.foreign import (
     CONFIG_FILES,
@@ -96,7 +97,7 @@ def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
     if manifest:
         added = manifest.start.added_tokens if manifest.start else {}
         return LoadedModel(model, header.tokenizer, folder, manifest, code, None, added)
-    added = read_added_tokens(folder, header.tokenizer, config.vocab_size)
+    added = read_added_tokens(folder, header.tokenizer, config)
     run = None if is_changed else exported_run(folder)
     return LoadedModel(model, header.tokenizer, folder, None, code, run, added)
 
