@@ -14,6 +14,7 @@ from support.runs import train
 
 from gpt.data.tokenizer import load_tokenizer
 from gpt.errors import UserError
+from gpt.hub.export import export
 from gpt.hub.gguf_file import export_gguf
 from gpt.inference.loading import LoadedModel, load_model
 from gpt.inference.sampling import Sampling, generate
@@ -116,6 +117,29 @@ def test_other_models_are_refused_by_name(switches, words):
     with pytest.raises(UserError, match=words):
         export_gguf(LoadedModel(random_model(**switches), "bytes", Path()), Path("m.gguf"))
     assert not list(Path().glob("*gguf*"))
+
+
+@needs_llama_cpp
+def test_llama_cpp_gets_the_chat_template_added_tokens_and_sampling():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    export(LoadedModel(random_model(vocab_size=260), "bytes", Path()), Path("out"), "out")
+    model = AutoModelForCausalLM.from_pretrained("out")
+    tokenizer = AutoTokenizer.from_pretrained("out", add_bos_token=True)
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.content }}]<end>{% endfor %}"
+    model.resize_token_embeddings(len(tokenizer))
+    model.generation_config.update(do_sample=True, temperature=0.25, top_k=7)
+    for saved in (model, tokenizer):
+        saved.save_pretrained("tuned")
+    export_gguf(load_model("tuned"), Path("m.gguf"))
+
+    with llama_cpp("m.gguf") as ask:
+        prompt = ask("apply-template", messages=[{"role": "user", "content": "a"}])["prompt"]
+        ids = ask("tokenize", content=prompt, add_special=True)["tokens"]
+        used = ask("completion", prompt="a", n_predict=0)["generation_settings"]
+    assert (prompt, ids) == ("[a]<end>", tokenizer("[a]<end>").input_ids)
+    assert (used["temperature"], used["top_k"]) == (0.25, 7)
 
 
 def test_an_edit_to_our_own_layers_is_noticed(monkeypatch):

@@ -13,7 +13,7 @@ from gpt.hub.card import write_card
 from gpt.hub.ownership import CONFIG_FILE, EXPORT_FILES, our_files, sign
 from gpt.hub.privacy import without_private
 from gpt.hub.verify import fault_in_transformers
-from gpt.inference.added_tokens import ROLES, role_id
+from gpt.inference.added_tokens import ROLES, added_by_id, added_ids, end_ids, role_id, spare_word
 from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
 from gpt.inference.loading import LoadedModel
 from gpt.model.outputs import record_outputs
@@ -37,13 +37,12 @@ def export(loaded: LoadedModel, out: Path, name: str, *, overwrite: bool = False
         outputs=record_outputs(model),
     )
     with files.new_folder(out, old) as folder:
-        words = _write_tokenizer(folder, loaded)
-        ids = {f"{r}_id": role_id(loaded.tokenizer, loaded.added_tokens, r) for r in ROLES}
-        special = {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
-        generation: dict[str, object] = {**special, "pad_token_id": ids["pad_token_id"]}
-        if padding := list(range(words, config.vocab_size)):  # these stand for no text
-            generation["suppress_tokens"] = padding
+        generation = _generation_settings(loaded, spare=_write_tokenizer(folder, loaded))
         _write_json(folder / "generation_config.json", generation)
+        special = {
+            f"{role}_id": role_id(loaded.tokenizer, loaded.added_tokens, role)
+            for role in ("bos_token", "eos_token")
+        }
 
         note = header.model_dump() | {"parts": bool(parts.files), "run": _public_run(loaded)}
         form, settings = _write_model(folder, loaded, special | {"dtype": "float32"}, note)
@@ -95,22 +94,36 @@ def _check_replaceable(out: Path, loaded: LoadedModel, overwrite: bool) -> list[
     return ours or [CONFIG_FILE]
 
 
-def _write_tokenizer(folder: Path, loaded: LoadedModel) -> int:
-    """Both tokenizers are byte-level BPE; `bytes` has no merges. Returns its number of tokens."""
-    from tokenizers import AddedToken, ByteLevelBPETokenizer
+def _generation_settings(loaded: LoadedModel, spare: list[int]) -> dict[str, Any]:
+    added, roles = loaded.added_tokens, ("bos_token", "pad_token")
+    settings = {f"{role}_id": role_id(loaded.tokenizer, added, role) for role in roles}
+    ends = end_ids(loaded.tokenizer, added)
+    own = added.get("generation", {}) | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
+    suppressed = [*own.get("suppress_tokens", []), *spare]
+    return settings | own | ({"suppress_tokens": suppressed} if suppressed else {})
 
-    added, size = loaded.added_tokens, len(loaded.text_tokenizer().symbols)
+
+def _write_tokenizer(folder: Path, loaded: LoadedModel) -> list[int]:
+    """Both tokenizers are byte-level BPE; `bytes` has no merges. Returns the spare ids."""
+    from tokenizers import AddedToken, ByteLevelBPETokenizer, Tokenizer, models
+
+    added = loaded.added_tokens
+    ids = {word: i for i, word in enumerate([*byte_spellings(), END_OF_TEXT])}
+    merges: list[tuple[str, str]] = []
     if loaded.tokenizer == "gpt2":
-        tokenizer = ByteLevelBPETokenizer(
-            *(str(gpt2_file(f)) for f in ("vocab.json", "merges.txt"))
-        )
-    else:
-        ids = {word: i for i, word in enumerate([*byte_spellings(), END_OF_TEXT])}
-        tokenizer = ByteLevelBPETokenizer(ids, [])
+        ids, merges = models.BPE.read_file(*map(str, map(gpt2_file, ("vocab.json", "merges.txt"))))
+    tokens = added_by_id(loaded.tokenizer, added)
+    spare = [n for n in range(len(ids), loaded.model.config.vocab_size) if n not in tokens]
+    # With a word for every id, a token that is added later gets a new id, which is not suppressed.
+    ids |= added_ids(loaded.tokenizer, added) | {spare_word(number): number for number in spare}
+    adds_space = added.get("settings", {}).get("add_prefix_space", False)
+    tokenizer = ByteLevelBPETokenizer(ids, merges, add_prefix_space=adds_space)
     tokenizer.add_special_tokens([END_OF_TEXT])
-    tokenizer.add_tokens([AddedToken(**token) for token in added.get("tokens", [])])
+    tokenizer.add_tokens([AddedToken(**token) for token in tokens.values()])
+    whole = json.loads(tokenizer.to_str())
+    whole["post_processor"] = added.get("post_processor", whole["post_processor"])
     try:
-        tokenizer.save(str(folder / "tokenizer.json"))
+        Tokenizer.from_str(json.dumps(whole)).save(str(folder / "tokenizer.json"))
         tokenizer.save_model(str(folder))
     except Exception as error:  # which is all that this library raises, on a full disk too
         raise OSError(str(error)) from error
@@ -120,7 +133,7 @@ def _write_tokenizer(folder: Path, loaded: LoadedModel) -> int:
     }
     roles = dict.fromkeys(ROLES, END_OF_TEXT) | added.get("settings", {})
     _write_json(folder / "tokenizer_config.json", settings | roles)
-    return size
+    return spare
 
 
 def _write_json(path: Path, values: object) -> None:

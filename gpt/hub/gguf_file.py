@@ -2,7 +2,9 @@
 
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
@@ -15,7 +17,7 @@ from gpt.hub import llama_cpp
 from gpt.hub.architectures import hidden_width
 from gpt.hub.llama_cpp import Family
 from gpt.hub.plain_twin import plain_twin, with_all_heads
-from gpt.inference.added_tokens import role_id
+from gpt.inference.added_tokens import added_by_id, end_ids, framing, role_id, spare_word
 from gpt.inference.loading import LoadedModel
 from gpt.model.layouts import Weights, with_zero_biases
 from gpt.model.outputs import computes, record_outputs
@@ -50,6 +52,7 @@ def export_gguf(loaded: LoadedModel, path: Path, *, overwrite: bool = False) -> 
     writer.add_name(path.stem)
     _add_sizes(writer, config, width)
     words = _add_tokenizer(writer, loaded)
+    _add_settings(writer, loaded)
     for name in ("token_embd.weight", "output.weight"):  # further rows stand for no text
         tensors[name] = tensors[name][:words]
     for name, tensor in _arranged(tensors, config, family).items():
@@ -96,10 +99,10 @@ def _add_tokenizer(writer: gguf.GGUFWriter, loaded: LoadedModel) -> int:
     plain = tokenizer.symbols[: tokenizer.end_of_text]
     words = {"".join(spellings[byte] for byte in symbol): kinds.NORMAL for symbol in plain}
     tokens = [*words.items(), (END_OF_TEXT, kinds.CONTROL)]
-    for token in loaded.added_tokens.get("tokens", []):
-        tokens.append(
-            (token["content"], kinds.CONTROL if token.get("special") else kinds.USER_DEFINED)
-        )
+    tokens += [(spare_word(n), kinds.UNUSED) for n in range(len(tokens), len(tokenizer.symbols))]
+    for number, token in added_by_id(tokenizer.name, loaded.added_tokens).items():
+        kind = kinds.CONTROL if token.get("special") else kinds.USER_DEFINED
+        tokens[number] = (token["content"], kind)
     is_gpt2 = tokenizer.name == "gpt2"
     merges = (
         gpt2_file("merges.txt").read_text("utf-8").splitlines()[1:] if is_gpt2 else [IDLE_MERGE]
@@ -110,12 +113,47 @@ def _add_tokenizer(writer: gguf.GGUFWriter, loaded: LoadedModel) -> int:
     writer.add_token_list([word for word, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
     writer.add_token_merges(merges)
-    writer.add_bos_token_id(role_id(tokenizer.name, loaded.added_tokens, "bos_token"))
-    writer.add_eos_token_id(role_id(tokenizer.name, loaded.added_tokens, "eos_token"))
-    writer.add_add_bos_token(False)
-    if template := loaded.added_tokens.get("settings", {}).get("chat_template"):
-        writer.add_chat_template(template)
     return len(tokens)
+
+
+def _add_settings(writer: gguf.GGUFWriter, loaded: LoadedModel) -> None:
+    """Those of the tokenizer and of sampling."""
+    name, added = loaded.tokenizer, loaded.added_tokens
+    settings, generation = added.get("settings", {}), added.get("generation", {})
+    bos, eos = (settings.get(role, END_OF_TEXT) for role in ("bos_token", "eos_token"))
+    frame = framing(added.get("post_processor"))
+    before, after = frame[: frame.index(None)], frame[frame.index(None) + 1 :]
+    if settings.get("add_prefix_space") or before not in ([], [bos]) or after not in ([], [eos]):
+        raise UserError(
+            "This model's tokenizer adds a space or other tokens to a text, and llama.cpp can add "
+            "only its bos_token and eos_token. Export it without --gguf, for transformers."
+        )
+    writer.add_add_bos_token(bool(before))
+    writer.add_add_eos_token(bool(after))
+    writer.add_bos_token_id(role_id(name, added, "bos_token"))
+    writer.add_unk_token_id(role_id(name, added, "unk_token"))
+    writer.add_pad_token_id(role_id(name, added, "pad_token"))
+    ends = dict.fromkeys([role_id(name, added, "eos_token"), *end_ids(name, added)])
+    adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    if len(ends) > len(adders):
+        raise UserError(
+            f"This model stops at {len(ends)} tokens, and a GGUF file can name {len(adders)}. "
+            "Shorten eos_token_id in its generation_config.json, or export it without --gguf."
+        )
+    for add_end, number in zip(adders, ends):
+        add_end(number)
+    if "chat_template" in settings:
+        writer.add_chat_template(settings["chat_template"])
+    sampling: dict[str, Callable[[Any], None]] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for key, add in sampling.items():
+        if key in generation:
+            add(generation[key])
 
 
 def _arranged(tensors: Weights, config: ModelConfig, family: Family) -> Weights:

@@ -1,50 +1,47 @@
-"""Tokens that were added to a model's tokenizer in transformers."""
+"""What was added to a model in transformers: tokens, and settings of its tokenizer and sampling."""
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpt import files
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.tokenizer import Tokenizer, Tokens
-from gpt.errors import UserError
 
-ADDED_FILES = ("added_tokens.json", "tokenizer_config.json", "chat_template.jinja")
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
-FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 AddedTokens = dict[str, Any]
-"""Empty, or the `tokens` as tokenizer.json lists them, and the tokenizer's `settings`."""
+"""Those of these that differ from a plain export's: the `tokens`, as tokenizer.json lists them,
+its `post_processor`, the tokenizer's `settings`, and those of `generation`."""
 
 
-def read_added_tokens(folder: Path, tokenizer: str, vocab_size: int) -> AddedTokens:
-    plain, settings = (files.peek_json(folder / name) for name in ADDED_FILES[:2])
-    listed = files.peek_json(folder / "tokenizer.json").get("added_tokens", [])
-    entries = {number: {"content": word} for word, number in plain.items()}
-    entries |= {int(n): entry for n, entry in settings.get("added_tokens_decoder", {}).items()}
-    entries |= {entry["id"]: entry for entry in listed}
-    first = VOCAB_SIZES[tokenizer]
-    # One without a row in the model, as a token for padding often is, cannot be used.
-    numbers = sorted(number for number in entries if first <= number < vocab_size)
-    if not numbers:
-        return {}
-    if numbers != list(range(first, first + len(numbers))):
-        raise UserError(f"The added tokens of {folder} have gaps. Use transformers for this model.")
-    tokens = [{k: v for k, v in entries[n].items() if k in ("content", *FLAGS)} for n in numbers]
-    words = {token["content"] for token in tokens}
-    roles = {role: settings.get(role) for role in ROLES}
-    roles = {role: w.get("content") if isinstance(w, dict) else w for role, w in roles.items()}
-    kept = {role: word for role, word in roles.items() if word in words}
-    template = files.head(folder / ADDED_FILES[2]).decode() or settings.get("chat_template")
-    return {"tokens": tokens, "settings": kept | ({"chat_template": template} if template else {})}
+def spare_word(number: int) -> str:
+    """What holds the place of an id that the model has a row for, and that stands for no text."""
+    return f"<|spare_{number}|>"
+
+
+def listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []
+
+
+def framing(post_processor: dict[str, Any] | None) -> list[str | None]:
+    """The words that transformers puts around a text, with None for the text."""
+    pieces: list[str | None] = [None]
+    for step in (post_processor or {}).get("processors", [post_processor or {}]):
+        if "single" in step:
+            pieces = [piece.get("SpecialToken", {}).get("id") for piece in step["single"]]
+    return pieces
+
+
+def added_by_id(tokenizer: str, added: AddedTokens) -> dict[int, dict[str, Any]]:
+    """Earlier checkpoints list them without ids, from the end of text on."""
+    tokens = [dict(token) for token in added.get("tokens", [])]
+    return {token.pop("id", n): token for n, token in enumerate(tokens, VOCAB_SIZES[tokenizer])}
 
 
 def added_ids(tokenizer: str, added: AddedTokens) -> dict[str, int]:
-    tokens = added.get("tokens", [])
-    return {token["content"]: number for number, token in enumerate(tokens, VOCAB_SIZES[tokenizer])}
+    return {token["content"]: number for number, token in added_by_id(tokenizer, added).items()}
 
 
 def role_id(tokenizer: str, added: AddedTokens, role: str) -> int:
@@ -53,9 +50,20 @@ def role_id(tokenizer: str, added: AddedTokens, role: str) -> int:
     return added_ids(tokenizer, added).get(word, VOCAB_SIZES[tokenizer] - 1)
 
 
+def end_ids(tokenizer: str, added: AddedTokens) -> list[int]:
+    """Those at which generation stops."""
+    own = role_id(tokenizer, added, "eos_token")
+    chosen = listed(added.get("generation", {}).get("eos_token_id"))
+    if chosen and (own in chosen or own == VOCAB_SIZES[tokenizer] - 1):
+        return chosen
+    return [own, *chosen]
+
+
 def extended(tokenizer: Tokenizer, added: AddedTokens) -> Tokenizer:
     """One in which each added token's text stands for it."""
-    if not (ids := added_ids(tokenizer.name, added)):
+    tokenizer = replace(tokenizer, other_ends=tuple(end_ids(tokenizer.name, added)))
+    ids = added_ids(tokenizer.name, added)
+    if not ids:
         return tokenizer
 
     def pattern(token: dict[str, Any]) -> str:
@@ -78,6 +86,6 @@ def extended(tokenizer: Tokenizer, added: AddedTokens) -> Tokenizer:
             position = found.end()
         return np.concatenate([*parts, tokenizer.encode(text[position:])])
 
-    symbols = [*tokenizer.symbols, *(word.encode() for word in ids)]
-    last = role_id(tokenizer.name, added, "eos_token")
-    return replace(tokenizer, symbols=symbols, encode=encode, other_ends=(last,))
+    words = {number: word.encode() for word, number in ids.items()}
+    further = [words.get(number, b"") for number in range(len(tokenizer.symbols), max(words) + 1)]
+    return replace(tokenizer, symbols=[*tokenizer.symbols, *further], encode=encode)

@@ -31,6 +31,15 @@ PLAIN_GPT2 = {
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
 }
+PLAIN_LLAMA = {"rope_type": ("default",), "hidden_act": ("silu",), "use_sliding_window": (False,)}
+# Our name for each setting of a Llama or Qwen3 that can change after its export, and theirs.
+LLAMA_KEYS = {
+    "vocab_size": "vocab_size",
+    "context_length": "max_position_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "rotary_base": "rope_theta",
+    "tie_weights": "tie_word_embeddings",
+}
 # What torch.compile and DDP put into the names of the weights that they wrap.
 WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")
 
@@ -43,7 +52,7 @@ def read_foreign(folder: Path, name: object) -> tuple[Header, Weights, bool]:
             f"{name} has no checkpoints, config.json or model.json. Name a run folder, a "
             "checkpoint folder or a model's folder. Merge an adapter into its model first."
         )
-    settings, weights = _read_json(path), _read_weights(folder, name)
+    settings, weights = read_json(path), _read_weights(folder, name)
     if EXPORT_KEY not in settings:
         weights = {WRAPPERS.sub("", key): tensor for key, tensor in weights.items()}
     try:
@@ -87,9 +96,9 @@ def exported_run(folder: Path) -> Manifest | None:
 
 def _from_export(settings: dict[str, Any], weights: Weights, path: Path) -> tuple[Header, Weights]:
     header = parse_header(settings[EXPORT_KEY], path, EXPORT_FORMAT)
-    # transformers keeps our record when it resizes the vocabulary.
-    size = settings.get("vocab_size", header.model.vocab_size)
-    header.model = config = ModelConfig.model_validate(dict(header.model) | {"vocab_size": size})
+    header.model = config = ModelConfig.model_validate(
+        dict(header.model) | _current_settings(settings, path)
+    )
     if (layout := STOCK_LAYOUTS.get(settings["model_type"])) is None:
         return header, {k.removeprefix("model."): v for k, v in weights.items()}
 
@@ -102,15 +111,31 @@ def _from_export(settings: dict[str, Any], weights: Weights, path: Path) -> tupl
     return header, {k: v for k, v in weights.items() if k not in added}
 
 
+def _current_settings(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """transformers keeps our record when it resizes the vocabulary or is given another setting."""
+    if settings["model_type"] == "gpt2":
+        _check_plain(settings, PLAIN_GPT2, path)
+        return {ours: settings[theirs] for ours, theirs in SHAPE_KEYS.items() if theirs in settings}
+    if settings["model_type"] not in STOCK_LAYOUTS:
+        return {key: settings[key] for key in ModelConfig.model_fields if key in settings}
+    settings = settings | (settings.get("rope_parameters") or settings.get("rope_scaling") or {})
+    _check_plain(settings, PLAIN_LLAMA, path)
+    return {ours: settings[theirs] for ours, theirs in LLAMA_KEYS.items() if theirs in settings}
+
+
+def _check_plain(settings: dict[str, Any], plain: dict[str, Any], path: Path) -> None:
+    for key, allowed in plain.items():
+        if settings.get(key, allowed[0]) not in allowed:
+            raise UserError(
+                f"{path}: {key} is {settings[key]}, and gptlab has only {allowed[0]}. Use "
+                "transformers for this model."
+            )
+
+
 def _from_gpt2(
     settings: dict[str, Any], weights: Weights, path: Path
 ) -> tuple[ModelConfig, Weights]:
-    for key, allowed in PLAIN_GPT2.items():
-        if settings.get(key, allowed[0]) not in allowed:
-            raise UserError(
-                f"{path}: {key} is {settings[key]}, and gptlab's GPT-2 has only {allowed[0]}. Use "
-                "transformers for this model."
-            )
+    _check_plain(settings, PLAIN_GPT2, path)
     sizes = {ours: settings[theirs] for ours, theirs in SHAPE_KEYS.items() if theirs in settings}
     fixed: dict[str, Any] = {
         "tie_weights": True,
@@ -153,8 +178,11 @@ def _tokenizer_of(folder: Path, config: ModelConfig) -> str:
     if config.vocab_size == VOCAB_SIZES["bytes"]:
         return "bytes"
     if path := next((folder / file for file in TOKENIZER_FILES if (folder / file).exists()), None):
-        ids = _read_json(path)
-        if not gpt2_words(ids if path.name == "vocab.json" else ids.get("model", {}).get("vocab")):
+        ids = read_json(path)
+        ids = ids if path.name == "vocab.json" else ids.get("model", {}).get("vocab")
+        if isinstance(ids, dict):  # an export's also has words for its added and spare ids
+            ids = {word: number for word, number in ids.items() if number < VOCAB_SIZES["gpt2"]}
+        if not gpt2_words(ids):
             raise UserError(
                 f"{path} is not GPT-2's vocabulary, so gptlab would feed this model the wrong "
                 "tokens. Use transformers for it."
@@ -162,7 +190,7 @@ def _tokenizer_of(folder: Path, config: ModelConfig) -> str:
     return "gpt2"
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return files.parse_json(path.read_bytes())
     except ValueError as error:
