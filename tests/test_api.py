@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -161,6 +162,30 @@ def test_a_part_from_a_cell_is_kept_with_its_run(run_cell, started):
     USERS_PARTS.clear()  # as in another process
     assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
     gptlab("export", "runs/tiny", "--out", "out").ok()
+
+
+def test_each_thread_trains_the_part_that_it_registered():
+    def loss(eps, barrier):
+        gpt.register("norm", "cell")(lambda width, _: torch.nn.LayerNorm(width, eps))
+        barrier.wait()
+        folder = f"{barrier.parties}/{eps}"
+        return gpt.train("tiny", "datasets", run_dir=folder, overrides=OWN).test_loss
+
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(loss, [0.1, 0.2], [threading.Barrier(2)] * 2))
+    assert together == [loss(eps, threading.Barrier(1)) for eps in (0.1, 0.2)]
+
+
+def test_a_cell_that_is_redefined_is_not_replaced_by_the_parents_copy(run_cell):
+    run_cell(CELL)
+    gpt.train("tiny", "datasets", run_dir="parent", overrides=OWN, stop_after=10)
+    branch = OWN | {"train.branch_from": "parent"}
+    gpt.train("tiny", "datasets", run_dir="same", overrides=branch)
+    run_cell("POWER = 4")
+    gpt.train("tiny", "datasets", run_dir="child", overrides={"train.init_from": "parent"})
+    assert "POWER = 4" in Path("child/code/notebook_parts.py").read_text()
+    with pytest.raises(gpt.UserError, match="notebook_parts"):
+        gpt.train("tiny", "datasets", run_dir="branch", overrides=branch)
 
 
 def test_a_part_without_source_is_refused(run_cell):

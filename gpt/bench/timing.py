@@ -16,7 +16,6 @@ from gpt.config import Config
 from gpt.errors import UserError
 from gpt.model.build import build_model
 from gpt.parts.code import Code
-from gpt.subprocesses import safe_path
 from gpt.training.devices.cpu import has_bf16
 from gpt.training.devices.device import Device, open_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
@@ -52,8 +51,7 @@ class StepTimer:
     def __init__(self, config: Config, code: Code, peer: str | None, trace: Path | None) -> None:
         self.pipe, theirs = SPAWN.Pipe()
         self.process = SPAWN.Process(target=_serve, args=(theirs, config, code, peer, trace))
-        with safe_path():
-            self.process.start()
+        self.process.start()
         theirs.close()
 
     def start(self) -> Start:
@@ -136,7 +134,7 @@ def _take_turns(
 
 def matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
     """The best FLOP/s of a large square product in the run's precision."""
-    with safe_path(), ProcessPoolExecutor(1, SPAWN) as process:
+    with ProcessPoolExecutor(1, SPAWN) as process:
         return process.submit(_matmul_rate, config, local_rank, seconds).result()
 
 

@@ -21,6 +21,7 @@ from gpt.cli.studies import report, study
 from gpt.cli.train import train
 from gpt.console import printable, say
 from gpt.errors import UserError, users_traceback
+from gpt.subprocesses import safe_path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -51,7 +52,7 @@ def gptlab() -> None:
 
 
 def main(command: click.Command = gptlab) -> None:
-    with streams.guarded():
+    with streams.guarded(), safe_path():
         try:
             command.main()
         except Exception as error:

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ REGISTRY: dict[str, dict[str, Factory]] = {kind: {} for kind in PART_KEYS}
 # Those of each set of imported files, by its package. A notebook's or a script's are under LIVE.
 USERS_PARTS: dict[str, Parts] = defaultdict(dict)
 LIVE = ""
+# Threads may each register a part under one name, as the trials of a search do.
+_thread = threading.local()
 
 # What `forward` gets after x, if it has a place for it.
 SECOND_ARGUMENTS = {"attention": "context", "block": "context", "positions": "positions"}
@@ -45,11 +48,18 @@ def register(kind: str, name: str) -> Callable[[Registered], Registered]:
             REGISTRY[kind][name] = factory
         elif not package.startswith(USERS_PACKAGE):
             USERS_PARTS[LIVE][kind, name] = factory  # a cell may be run again
+            if threading.current_thread() is not threading.main_thread():
+                vars(_thread).setdefault("parts", {})[kind, name] = factory
         elif USERS_PARTS[package].setdefault((kind, name), factory) is not factory:
             raise UserError(f"Two parts are registered as the {kind} {name}. Rename one.")
         return factory
 
     return add
+
+
+def live_parts() -> Parts:
+    """Those of a notebook or a script. What this thread has registered comes first."""
+    return USERS_PARTS[LIVE] | vars(_thread).get("parts", {})
 
 
 def factory_of(kind: str, choice: Choice) -> Factory:

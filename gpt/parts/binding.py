@@ -7,7 +7,7 @@ from gpt.config.choice import PART_KEYS, Choice, Factory, chosen
 from gpt.config.values import Section
 from gpt.errors import UserError, suggest
 from gpt.model import build  # noqa: F401 (it imports our parts, which register)
-from gpt.model.registry import LIVE, REGISTRY, USERS_PARTS, Parts
+from gpt.model.registry import REGISTRY, Parts, live_parts
 from gpt.parts.options import SET_ELSEWHERE, options_of, read_option
 
 Settings = TypeVar("Settings", bound=Section)
@@ -21,7 +21,7 @@ def available(kind: str, imported: Parts) -> dict[str, Factory]:
     def of_kind(parts: Parts) -> dict[str, Factory]:
         return {name: factory for (its_kind, name), factory in parts.items() if its_kind == kind}
 
-    return REGISTRY[kind] | of_kind(USERS_PARTS[LIVE]) | of_kind(imported)
+    return REGISTRY[kind] | of_kind(live_parts()) | of_kind(imported)
 
 
 def shipped_parts() -> Parts:

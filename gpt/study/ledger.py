@@ -15,7 +15,6 @@ from gpt.console import say
 from gpt.data.dataset import HeldOut, TokenData
 from gpt.errors import UserError
 from gpt.model.build import build_model
-from gpt.parts.importer import run_code
 from gpt.parts.miniature import miniature
 from gpt.records.checkpoint import newest_manifest
 from gpt.study.design import Study
@@ -161,13 +160,6 @@ class Ledger:
                 "a branch keeps its parent's seed, so its runs would be no replicates. Use a "
                 "`ladder` over budgets, or train.init_from."
             )
-        for kind in own_kinds(config):
-            choice = config.choices[kind]
-            if (kind, choice) not in run_code(cell.recipe.code):
-                raise UserError(
-                    f"a study's runs are processes of their own, and the {kind} {choice} could not "
-                    "be written down for them. Put it in a file, and list that under `imports`."
-                )
         # For shipped parts, only the model and the schedule are tried.
         settings = train if own_kinds(config) else (train.schedule, train.init_from)
         parts = (config.model, settings, cell.recipe.code.digest)

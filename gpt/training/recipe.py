@@ -12,7 +12,7 @@ from gpt.data.dataset import TokenData, open_dataset
 from gpt.errors import UserError
 from gpt.inference.loading import LoadedModel, load_model
 from gpt.model.build import build_model, nudge
-from gpt.model.registry import factory_of
+from gpt.model.registry import factory_of, live_parts
 from gpt.model.transformer import GPT
 from gpt.model.weights import assemble
 from gpt.parts.binding import Blame, bind, shipped_parts
@@ -83,9 +83,11 @@ class Resolver:
         if ancestor and trunk:
             settings = [*inherited_settings(trunk, ancestor.name), *settings]
             config = build_config(settings)
-            if not code.files and not self.trust_code:
-                check_trusted(ancestor.code, ancestor.name)
-            code = code if code.files else ancestor.code
+            has_live_parts = any((k, str(c)) in live_parts() for k, c in config.choices.items())
+            if not code.files and not has_live_parts:
+                if not self.trust_code:
+                    check_trusted(ancestor.code, ancestor.name)
+                code = ancestor.code
         elif ancestor:
             config = _inherit_settings(config, settings, ancestor.model)
         if ancestor:
@@ -156,7 +158,7 @@ def _inherit_settings(config: Config, settings: list[Setting], source: ModelConf
 def _inherit_parts(config: Config, code: Code, source: Code, is_trusted: bool) -> Code:
     """Those that the user does not import."""
     named = [(kind, str(chosen(config.model, kind))) for kind in NETWORK_KINDS]
-    missing = [key for key in named if key not in run_code(code)]
+    missing = [key for key in named if key not in run_code(code) | live_parts()]
     if not missing or not source.files:
         return code
     if not is_trusted and not shipped_parts().keys() >= set(missing):
