@@ -36,7 +36,7 @@ def result(code):
         ("def hidden():\n    return <>", "globals()['hid' + 'den']()", ""),
         ("class A:\n    n = <>\nclass B(A): ...", "B.n", ""),
         (
-            "T = []\nclass A:\n    def __init_subclass__(c):\n        T.append(c.n)\nclass B(A):\n    n = <>",
+            "T = []\nclass A:\n def __init_subclass__(c): T.append(c.n)\nclass B(A): n = <>",
             "T",
             "",
         ),

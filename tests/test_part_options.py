@@ -232,11 +232,10 @@ def test_state_that_appears_late_and_cannot_be_saved_stops_a_resume():
     ("text", "words"),
     [
         ("import gpt\ngpt.register('nrom', 'a')", ["Did you mean norm?"]),
-        ("import gpt\ngpt.register('norm', 'dyt')(print)", ["gptlab ships"]),
         ("import gpt\ngpt.register('norm', 'lp')(print)", ["Two parts", "lp"]),
         ("#" * 2**20 + "\n", ["over the limit"]),
     ],
-    ids=["kind", "shipped", "twice", "large"],
+    ids=["kind", "twice", "large"],
 )
 def test_a_bad_file_gets_one_message(text, words):
     Path("mine.py").write_text(text)

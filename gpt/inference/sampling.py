@@ -32,9 +32,9 @@ def stream_text(model: GPT, tokenizer: Tokenizer, prompt: str, how: Sampling) ->
     cached = is_incremental(model.config)
     # A character's bytes can be spread over several tokens.
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for token in generate(
-        model, ids, tokenizer.end_of_text, how, cached=cached, vocabulary=len(tokenizer.symbols)
-    ):
+    is_text = torch.tensor([bool(symbol) for symbol in tokenizer.symbols])
+    is_text[tokenizer.end_of_text] = True
+    for token in generate(model, ids, tokenizer.end_of_text, how, cached=cached, is_text=is_text):
         if token in tokenizer.other_ends:
             break
         yield decoder.decode(tokenizer.to_bytes([token]))
@@ -49,9 +49,10 @@ def generate(
     how: Sampling,
     *,
     cached: bool = True,
-    vocabulary: int | None = None,
+    is_text: Tensor | None = None,
 ) -> Iterator[int]:
-    """Ids from `vocabulary` on stand for no text. Left out, the end of text is the last."""
+    """Only ids that `is_text` marks are drawn. Left out, those are all up to the end of text."""
+    is_text = torch.ones(end_of_text + 1, dtype=torch.bool) if is_text is None else is_text
     window, device = model.config.context_length, model.device
     rng = torch.Generator().manual_seed(how.seed)
     ids = list(prompt)
@@ -66,7 +67,8 @@ def generate(
                 torch.tensor([unread], device=device), cache if cached else None
             )
             logits = model.logits(features[:, -1:] if cached else features)[0, -1]
-        token = choose(logits[: vocabulary or end_of_text + 1].cpu(), how, rng)
+        logits = logits[: len(is_text)].cpu()
+        token = choose(logits.masked_fill(~is_text[: len(logits)], -torch.inf), how, rng)
         if token == end_of_text:
             return
         ids.append(token)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from gpt.config.choice import PART_KEYS
 from gpt.errors import UserError
 from gpt.inference.loading import own_code_advice
-from gpt.parts.code import Code
 from gpt.records.checkpoint import manifests
 from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.experiment import Experiment
 from gpt.records.run_folder import RunFolder
 from gpt.training.code_identity import CodeDifference, logits_difference, source_difference
+from gpt.training.recipe import Recipe
 
 # A branch may have another schedule.
 BRANCH_KINDS = [kind for kind in PART_KEYS if kind != "schedule"]
@@ -38,17 +38,21 @@ class Change(NamedTuple):
         return UserError("\n\n".join(filter(None, lines)))
 
 
-def change_in_folder(
-    folder: RunFolder, now: Experiment, code: Code, *, check_logits: bool
+def code_change(
+    folder: RunFolder, now: Experiment, recipe: Recipe, *, check_logits: bool
 ) -> Change | None:
-    """Since the folder's last launch."""
+    """Since the folder's last launch, or for a new branch since its parent's checkpoint."""
     checkpoint, manifest = next(manifests(folder), (None, None))
     earlier = folder.report() or manifest
+    if not earlier and recipe.trunk:
+        home, parent = recipe.trunk
+        difference = source_difference(parent, home, now, recipe.code, BRANCH_KINDS)
+        return Change(difference, parent, home) if difference else None
     if not earlier:
         return None
     is_kept = manifest and manifest.code == earlier.code
     home = checkpoint if checkpoint and is_kept else folder.path
-    difference = source_difference(earlier, home, now, code)
+    difference = source_difference(earlier, home, now, recipe.code)
     if check_logits and not difference and home == checkpoint:
         difference = logits_difference(home, now.config)
     return Change(difference, earlier, home) if difference else None

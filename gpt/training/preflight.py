@@ -15,8 +15,8 @@ from gpt.records.experiment import Experiment
 from gpt.records.identity import CodeRecord
 from gpt.records.run_folder import RunFolder
 from gpt.training.branching import check_branch
-from gpt.training.code_check import BRANCH_KINDS, Change, change_in_folder
-from gpt.training.code_identity import describe_code, source_difference
+from gpt.training.code_check import Change, code_change
+from gpt.training.code_identity import describe_code
 from gpt.training.devices.device import choose_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.plan import Plan
@@ -105,16 +105,9 @@ class Preflight:
             check_held_out(self.data)
 
     def code_change(self, folder: RunFolder, *, check_logits: bool = True) -> Change | None:
-        """Since the run's last launch, or for a new branch since its parent's checkpoint."""
-        code, trunk = self.recipe.code, self.recipe.trunk
-        if not trunk or folder.checkpoints():
-            is_begun = folder.report_file.exists() or folder.checkpoints()
-            if not is_begun:
-                return None
-            return change_in_folder(folder, self.experiment, code, check_logits=check_logits)
-        path, parent = trunk
-        difference = source_difference(parent, path, self.experiment, code, BRANCH_KINDS)
-        return Change(difference, parent, path) if difference else None
+        if not (folder.report_file.exists() or folder.checkpoints() or self.recipe.trunk):
+            return None  # without taking the time to describe the code
+        return code_change(folder, self.experiment, self.recipe, check_logits=check_logits)
 
     def steps_left(self, folder: RunFolder) -> int | None:
         """None for a run that is finished. One that has 0 left still has to be tested."""

@@ -24,7 +24,7 @@ from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.training.ancestry import own_ancestor
 from gpt.training.branching import check_branch
-from gpt.training.code_check import BRANCH_KINDS, Change, change_in_folder
+from gpt.training.code_check import BRANCH_KINDS, Change, code_change
 from gpt.training.code_identity import (
     OTHER_LOGITS,
     CodeDifference,
@@ -175,7 +175,7 @@ def _open_job(
 def _check_code(job: Job, folder: RunFolder, world: World, *, is_finished: bool) -> None:
     """Before anything is written. A run that goes on has its logits checked as it is restored."""
     check_logits = is_finished and world.local_rank == 0
-    change = change_in_folder(folder, job.experiment, job.recipe.code, check_logits=check_logits)
+    change = code_change(folder, job.experiment, job.recipe, check_logits=check_logits)
     if change and not job.accepts_code_change:
         raise change.refusal(job.datasets, OWN_FOLDER)
     if change and is_finished:

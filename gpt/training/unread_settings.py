@@ -75,8 +75,9 @@ def check_own_parts(config: Config, code: Code, world: World) -> None:
         values = ", ".join(f"{key} is {_shown(value_of(config, key))}" for key in unread)
         defaults = ", ".join(f"{key}: {_shown(value_of(DEFAULTS, key))}" for key in unread)
         them = "it" if len(unread) == 1 else "them"
+        parts = " and ".join(sorted(blamed))
         raise UserError(
-            f"{values}, but {' and '.join(sorted(blamed))} would ignore {them}. Make your part follow "
+            f"{values}, but {parts} would ignore {them}. Make your part follow "
             f"{them}, or go back to the default ({defaults}). In a study, do that for the baseline "
             "too, so that the arms differ in the part alone."
         )
