@@ -11,24 +11,49 @@ from gpt.data.documents import ReadOptions
 from gpt.errors import UserError
 
 FORMATS = ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+
+def _only_value(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
+    if len(set(values)) > 1:
+        raise UserError(
+            f"{option.opts[0]} takes one value, and was given {' and '.join(map(repr, values))}. "
+            "Keep one, or run the command once for each."
+        )
+    return values[0] if values else None
+
+
+# click would keep the last value of an option that is repeated, and drop the others.
+single_option = functools.partial(click.option, multiple=True, callback=_only_value)
+
 OPTIONS = [
-    click.option(
+    single_option(
         "--format",
         type=click.Choice(FORMATS, case_sensitive=False),
         help="Of every file. Default: by its suffix.",
     ),
-    click.option("--text-column", default="text", show_default=True, help="In any letter case."),
-    click.option("--encoding", default="utf-8", show_default=True, help="Of every file."),
-    click.option("--separator", help="The line between a text file's documents. '' is none."),
     click.option(
+        "--text-column",
+        multiple=True,
+        default=["text"],
+        show_default=True,
+        help="In any letter case. Repeat it to join several columns.",
+    ),
+    single_option("--encoding", default=["utf-8"], show_default=True, help="Of every file."),
+    single_option("--separator", help="The line between a text file's documents. '' is none."),
+    single_option(
         "--quoting",
         type=click.Choice(["csv", "none"], case_sensitive=False),
         help="Whether a table's quotes enclose fields, or are just text.",
     ),
+    single_option(
+        "--escapes",
+        type=click.Choice(["backslash", "none"], case_sensitive=False),
+        help="Whether a table's backslashes are escapes, or are just text.",
+    ),
     click.option("--skip-unreadable", is_flag=True, help="List broken files, and go on."),
-    click.option("--subset", help="Of a dataset."),
-    click.option("--split", help="Of a dataset. Default: train."),
-    click.option("--revision", help="Of a Hub dataset."),
+    single_option("--subset", help="Of a dataset."),
+    single_option("--split", help="Of a dataset. Default: train."),
+    single_option("--revision", help="Of a Hub dataset."),
 ]
 
 

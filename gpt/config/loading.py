@@ -55,6 +55,11 @@ def tree_settings(
     """The last of `chain` is the file that it is from, if any."""
     path = chain[-1] if chain else None
     settings = flatten(tree, origin, path.parent if path else Path())
+    if not settings:
+        raise UserError(
+            f"{origin} holds no settings. Save them there first, or start from a shipped config "
+            "with `extends: quickstart`. `gptlab configs` lists those."
+        )
     if stored := next(filter(came_with_a_model, chain), None):  # it answers for what it extends
         settings = [s._replace(origin=str(stored)) if s.key == "imports" else s for s in settings]
     if (parent := next((s for s in settings if s.key == "extends"), None)) is None:

@@ -1,7 +1,8 @@
 """What every reader of text shares: a document, its source, and the choice of a column."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from gpt.errors import UserError
 
@@ -21,17 +22,23 @@ class Source:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    text_column: str = "text"
+    text_column: str | Sequence[str] = ("text",)
     encoding: str = "utf-8"
     format: str | None = None
     """Left out, each file's suffix tells."""
     separator: str | None = None
     """Between a text file's documents. Empty says that there is none, whatever the file holds."""
     quoting: str | None = None
+    escapes: str | None = None
     skip_unreadable: bool = False
     subset: str | None = None
     split: str | None = None
     revision: str | None = None
+
+    @cached_property
+    def text_columns(self) -> list[str]:
+        names = [self.text_column] if isinstance(self.text_column, str) else self.text_column
+        return list(dict.fromkeys(names))
 
 
 class UnreadableError(UserError):
@@ -56,8 +63,22 @@ def find_column(columns: Iterable[str], wanted: str, where: object) -> str:
     return matches[0]
 
 
-def as_document(value: object, where: object, encoding: str) -> Document:
-    """A record's text, with Windows line ends read as they are in a text file."""
+def record_document(record: Mapping[str, object], options: ReadOptions, where: object) -> Document:
+    values = [
+        record[name if name in record else find_column(record, name, where)]
+        for name in options.text_columns
+    ]
+    return as_document(values, where, options.encoding)
+
+
+def as_document(values: Iterable[object], where: object, encoding: str) -> Document:
+    """The values of a record's text columns, with a blank line between them."""
+    texts = [_as_text(value, where, encoding) for value in values]
+    return ["\n\n".join(text for text in texts if text and not text.isspace())]
+
+
+def _as_text(value: object, where: object, encoding: str) -> str:
+    """Windows line ends are read as they are in a text file."""
     if isinstance(value, bytes):
         try:
             value = value.decode(encoding)
@@ -65,7 +86,7 @@ def as_document(value: object, where: object, encoding: str) -> Document:
             remedy = "Name another column with --text-column, or their encoding with --encoding"
             raise UnreadableError(f"{where}: the bytes are no {encoding} text", remedy) from error
     if value != value:  # NaN, which pandas writes for a missing value
-        return []
+        return ""
     if not isinstance(value, str | None):
         raise UserError(
             f"{where}: the text column holds {value!r:.40}, not text. Name the right column with "
@@ -73,7 +94,7 @@ def as_document(value: object, where: object, encoding: str) -> Document:
         )
     if value and not is_unicode(value):
         raise UnreadableError(f"{where}: the text has half of a surrogate pair", "Mend it")
-    return [value.replace("\r\n", "\n") if "\r" in value else value] if value else []
+    return value.replace("\r\n", "\n") if value else ""
 
 
 def same_name(name: str, wanted: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from gpt.data.documents import Document, ReadOptions, Source, as_document, find_column
+from gpt.data.documents import Document, ReadOptions, Source, record_document
 from gpt.data.download import TIMEOUT_SECONDS
 from gpt.errors import UserError
 from gpt.hub_client import hub_reason
@@ -28,10 +28,7 @@ def hub_shards(repo: str, options: ReadOptions) -> list[Source]:
         try:
             rows: Any = stream.shard(stream.num_shards, index)
             for number, row in enumerate(rows, 1):
-                where = f"{name}, row {number}"
-                yield as_document(
-                    row[find_column(row, options.text_column, where)], where, options.encoding
-                )
+                yield record_document(row, options, f"{name}, row {number}")
         except UserError:
             raise
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 
 from gpt import files
@@ -26,6 +26,7 @@ LOADING_SCRIPT = re.compile(rb"^class \w+\(\s*(datasets\.)?\w+BasedBuilder\s*\)"
 
 # The Hub's rules: a shard's name, or else one of these words in a folder's or a file's name.
 SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+CAMEL_CASE_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "dev", "val"], "validation"),
@@ -100,7 +101,7 @@ def _without_others(
 ) -> tuple[list[PurePath], bool]:
     """The flag says whether it is a dataset with splits, or holds one."""
     data = {path: size for path, size in sizes.items() if not ABOUT_THE_DATA.fullmatch(path.name)}
-    splits = {path: name for path in data if (name := _split_of(path))}
+    splits = _splits_of(data)
     names = list(dict.fromkeys(splits.values()))
     are_records = all(format_of(path) in READERS for path in splits)
     # Beside records there may be a script or two, but a text file is never left out on a guess.
@@ -127,12 +128,25 @@ def _without_others(
     return kept, has_splits
 
 
+def _splits_of(paths: Iterable[PurePath]) -> dict[PurePath, str]:
+    """The split of each file whose name tells one."""
+    formats = (*READERS, *ARCHIVES, "txt", "raw", "tokens", "")
+    names = {path: path.as_posix().lower() for path in paths if format_of(path) in formats}
+    # Within a longer word, a split counts only beside its twin: wikitest.txt beside wikitrain.txt.
+    twins, present = dict[str, str](), set(names.values())
+    for name in (name for name in present if "train" in name):
+        for word, split in SPLIT_WORDS.items():
+            if split != "train" and name.replace("train", word) in present:
+                twins |= {name: "train", name.replace("train", word): split}
+    splits = {path: _split_of(path) or twins.get(name) for path, name in names.items()}
+    return {path: split for path, split in splits.items() if split}
+
+
 def _split_of(path: PurePath) -> str | None:
-    if format_of(path) not in (*READERS, *ARCHIVES, "txt", "raw", "tokens", ""):
-        return None
     if path.parent.name == "data" and (shard := SHARD.match(path.name)):
         return shard[1]
-    words = re.split(r"[-._ /0-9]+|set\b", path.as_posix().lower())
+    spaced = path.with_name(CAMEL_CASE_BREAK.sub(" ", path.name))
+    words = re.split(r"[-._ /0-9]+|set\b", spaced.as_posix().lower())
     return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
 
 

@@ -12,9 +12,10 @@ from gpt.console import say
 from gpt.data import layout
 from gpt.data.documents import Document, ReadOptions, Source, UnreadableError
 from gpt.data.hub_text import hub_shards
-from gpt.data.readers import read_documents
-from gpt.data.readers.archives import ARCHIVES, members
+from gpt.data.readers import is_plain_text, read_documents
+from gpt.data.readers.archives import is_archive, members
 from gpt.data.readers.file import File, format_of
+from gpt.data.readers.text import has_separator, unused_separator
 from gpt.data.token_file import CONVERT_HINT
 from gpt.errors import UserError
 from gpt.hub_client import is_hub_id
@@ -28,7 +29,7 @@ def find_sources(
     for name in names:
         # PTH207: Path.glob takes no absolute pattern.
         if (path := Path("/dev/stdin" if name == "-" else name)).exists():
-            if not path.is_dir() and format_of(path) not in ARCHIVES:
+            if not path.is_dir() and not is_archive(File.on_disk(path)):
                 layout.refuse_split(options.split, path)
             search.add(search.in_folder(path) if path.is_dir() else [path])
         elif matches := sorted(map(Path, glob.glob(name, recursive=True))):  # noqa: PTH207
@@ -38,6 +39,8 @@ def find_sources(
         else:
             raise UserError(f"{name} matches no file or folder, and is not a Hub id (user/name).")
     search.tell_what_was_left_out()
+    if options.separator and not search.has_met_separator:
+        raise unused_separator(options.separator, "these sources")
     return list(search.sources.values()), search.skipped
 
 
@@ -49,6 +52,7 @@ class _Search:
     """A file that is named twice is read once."""
     not_text: dict[PurePath, None] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    has_met_separator: bool = False
 
     def below(self, path: Path, seen: set[Path] | None = None) -> Iterator[Path]:
         """In depth, leaving out hidden files and our own output."""
@@ -89,46 +93,58 @@ class _Search:
         return is_text
 
     def _source(self, path: Path) -> Source | None:
-        file, stat, options = File(path, partial(path.open, "rb")), path.stat(), self.options
+        file, stat, options = File.on_disk(path), path.stat(), self.options
         # A pipe can be read once, and may bring something else the next time.
         state = (stat.st_size, stat.st_mtime_ns) if path.is_file() else uuid.uuid4()
         try:
-            if file.format in ARCHIVES:
+            if is_archive(file):
                 documents = partial(_read_members, file, self._chosen_members(file), options)
             else:
                 documents = partial(read_documents, file, options)
-                if path.is_file():
-                    self._try_out(file)
+                self._try_out(file)
         except UnreadableError as error:
             self._skip(file, error)
             return None
         # The name goes into the dataset's record, which may be shared, so it has no folders.
         return Source(path.name, documents, f"{path.resolve()} {state} {options}")
 
-    def _chosen_members(self, archive: File) -> set[str]:
-        sizes = {
-            member.name: member.size
-            for member in members(archive)
-            if not layout.is_hidden(member.name) and self._is_text(member.file.path)
-        }
-        if inner := next((name for name in sizes if format_of(name) in ARCHIVES), None):
-            raise UserError(
-                f"{archive} holds another archive, {inner}. Unpack the outer one first."
-            )
-        chosen = set(map(str, layout.data_files(sizes, Path(archive.path), self.options.split)))
-        for member in members(archive) if self.options.skip_unreadable else ():
+    def _chosen_members(self, archive: File) -> set[int]:
+        """By their places in the archive. Of a file that was added again, the last one counts."""
+        sizes, places = dict[PurePath, int](), dict[tuple[int, PurePath], int]()
+        for place, member in enumerate(members(archive)):
+            if layout.is_hidden(member.name) or not self._is_text(member.file.path):
+                continue
+            if is_archive(member.file):
+                raise UserError(
+                    f"{archive} holds another archive, {member.name}. Unpack the outer one first."
+                )
+            sizes[member.name] = member.size
+            places[member.part, member.name] = place
+        names = set(layout.data_files(sizes, Path(archive.path), self.options.split))
+        chosen = {place for (_, name), place in places.items() if name in names}
+        for place, member in enumerate(members(archive)):
+            if not self.options.skip_unreadable and not self._seeks_separator:
+                break
             try:
-                if str(member.name) in chosen:
+                if place in chosen:
                     self._try_out(member.file)
             except UnreadableError as error:
-                chosen.remove(str(member.name))
+                chosen.remove(place)
                 self._skip(member.file, error)
         return chosen
 
+    @property
+    def _seeks_separator(self) -> bool:
+        return bool(self.options.separator) and not self.has_met_separator
+
     def _try_out(self, file: File) -> None:
         """A file is skipped whole, so its faults have to be known before any of it is used."""
-        for document in read_documents(file, self.options) if self.options.skip_unreadable else ():
-            deque(document, maxlen=0)
+        options = self.options
+        if options.skip_unreadable and not file.is_pipe:
+            for document in read_documents(file, options):
+                deque(document, maxlen=0)
+        if self._seeks_separator and is_plain_text(file, options):
+            self.has_met_separator = file.is_pipe or has_separator(file, options)
 
     def _skip(self, file: File, error: UnreadableError) -> None:
         if not self.options.skip_unreadable:
@@ -137,7 +153,7 @@ class _Search:
         self.skipped.append(file.path.name)
 
 
-def _read_members(archive: File, chosen: set[str], options: ReadOptions) -> Iterator[Document]:
-    for member in members(archive):
-        if str(member.name) in chosen:
+def _read_members(archive: File, chosen: set[int], options: ReadOptions) -> Iterator[Document]:
+    for place, member in enumerate(members(archive)):
+        if place in chosen:
             yield from read_documents(member.file, options)

@@ -18,9 +18,10 @@ def read_parquet(file: File, options: ReadOptions) -> Iterator[Document]:
 
     with _on_disk(file) as stream:
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        column = find_column(table.schema_arrow.names, options.text_column, file)
-        batches = table.iter_batches(ROWS, columns=[column], use_threads=False)
-        yield from _documents((batch.column(0) for batch in batches), file, options)
+        names = table.schema_arrow.names
+        columns = [find_column(names, wanted, file) for wanted in options.text_columns]
+        batches = table.iter_batches(ROWS, columns=columns, use_threads=False)
+        yield from _documents(batches, columns, file, options)
 
 
 def read_arrow(file: File, options: ReadOptions) -> Iterator[Document]:
@@ -30,15 +31,18 @@ def read_arrow(file: File, options: ReadOptions) -> Iterator[Document]:
         is_stream = stream.read(6) != b"ARROW1"  # as `datasets` writes them
         stream.seek(0)
         table = pyarrow.ipc.open_stream(stream) if is_stream else pyarrow.ipc.open_file(stream)
-        column = find_column(table.schema.names, options.text_column, file)
+        columns = [find_column(table.schema.names, wanted, file) for wanted in options.text_columns]
         batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
-        yield from _documents((batch.column(column) for batch in batches), file, options)
+        yield from _documents(batches, columns, file, options)
 
 
-def _documents(columns: Iterable[Any], file: File, options: ReadOptions) -> Iterator[Document]:
-    parts = (column.slice(row, ROWS) for column in columns for row in range(0, len(column), ROWS))
-    for number, value in enumerate((value for part in parts for value in part.to_pylist()), 1):
-        yield as_document(value, f"{file}, row {number}", options.encoding)
+def _documents(
+    batches: Iterable[Any], columns: list[str], file: File, options: ReadOptions
+) -> Iterator[Document]:
+    parts = (batch.slice(row, ROWS) for batch in batches for row in range(0, len(batch), ROWS))
+    rows = (row for part in parts for row in zip(*(part[name].to_pylist() for name in columns)))
+    for number, row in enumerate(rows, 1):
+        yield as_document(row, f"{file}, row {number}", options.encoding)
 
 
 @contextmanager

@@ -11,9 +11,11 @@ from gpt.data.documents import (
     Document,
     ReadOptions,
     UnreadableError,
+    as_document,
     find_column,
     same_name,
 )
+from gpt.data.readers import escapes
 from gpt.data.readers.file import File
 from gpt.errors import UserError
 
@@ -34,21 +36,33 @@ def read_table(file: File, options: ReadOptions) -> Iterator[Document]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = file.lines(options.encoding)
     header = _find_header(file, lines, options)
-    column = header.names.index(find_column(header.names, options.text_column, file))
+    names = [find_column(header.names, wanted, file) for wanted in options.text_columns]
+    columns = list(map(header.names.index, names))
+    sample = _take(lines, SAMPLE_CHARACTERS)
+    lines = itertools.chain(sample, lines)
+    if options.escapes or options.quoting:
+        is_escaped = options.escapes == "backslash"
+    else:
+        is_cut = sum(map(len, sample)) >= SAMPLE_CHARACTERS
+        is_escaped = escapes.are_used("".join(sample), header.separator, is_cut, file)
+    if is_escaped:
+        lines = (escapes.for_csv_reader(line, header.separator) for line in lines)
+        sample = escapes.masked("".join(sample)).split("\n")
     quoting, is_guessed = options.quoting or "csv", not options.quoting and header.separator == "\t"
-    if is_guessed:
-        sample = _take(lines, SAMPLE_CHARACTERS)
-        quoting = "none" if _is_unquoted(sample, len(header.names)) else "csv"
-        lines = itertools.chain(sample, lines)
+    if is_guessed and _is_unquoted(sample, len(header.names)):
+        quoting = "none"
     rows = csv.reader(
         lines,
         delimiter=header.separator,
         skipinitialspace=header.is_spaced,
         quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
+        escapechar="\\" if is_escaped else None,
         strict=True,
     )
     start, width = header.line + 1, len(header.names)
     other_way = "" if quoting == "none" else ". If its quotes are just text, add --quoting none"
+    if not is_escaped:
+        other_way += ". If backslashes escape such characters, add --escapes backslash"
     try:
         for row in rows:
             if is_guessed and header.line + rows.line_num > start and _are_rows(row, width):
@@ -65,7 +79,7 @@ def read_table(file: File, options: ReadOptions) -> Iterator[Document]:
                     + other_way,
                 )
             elif width == 1 or not _is_header_again(row, header, f"{file}, line {start}"):
-                yield [row[column]]
+                yield as_document([row[column] for column in columns], file, options.encoding)
             start = header.line + 1 + rows.line_num
     except csv.Error as error:
         raise UnreadableError(
@@ -122,7 +136,7 @@ def _fields(line: str, separator: str) -> list[str]:
 
 def _find_header(file: File, lines: Iterator[str], options: ReadOptions) -> Header:
     """Consume lines up to the first that names the text column, if those above it are titles."""
-    wanted, above = options.text_column, list[str]()
+    wanted, above = options.text_columns[0], list[str]()
     separators = "\t,;|" if (options.format or file.format) == "tsv" else SEPARATORS
     for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES + 1), 1):
         for mark in sorted(separators, key=lambda mark: -len(_fields(line, mark))):
@@ -142,7 +156,7 @@ def _find_header(file: File, lines: Iterator[str], options: ReadOptions) -> Head
     widest = [max(split, key=len) for split in splits if any(split)]
     if widest:
         find_column(next((names for names in widest if len(names) > 1), widest[0]), wanted, file)
-    return Header(0, [wanted], ",", is_spaced=False)
+    return Header(0, options.text_columns, ",", is_spaced=False)
 
 
 def _as_row(line: str, header: Header, header_line: str) -> list[str] | None:

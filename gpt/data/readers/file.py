@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 from gpt.data.documents import MAX_RECORD_CHARACTERS, UnreadableError, is_unicode
@@ -31,12 +31,13 @@ LFS_STUB = b"version https://git-lfs."
 _open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
-    ".tgz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
+TAR_CODECS = {".tgz": ".gz", ".tbz": ".bz2", ".tbz2": ".bz2", ".txz": ".xz", ".tzst": ".zst"}
+OPENERS |= {suffix: OPENERS[codec] for suffix, codec in TAR_CODECS.items()}
 DAMAGE = (
     *(OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError),
     *(tarfile.TarError, zipfile.BadZipFile),
@@ -45,7 +46,7 @@ DAMAGE = (
 
 def format_of(path: PurePath) -> str:
     """The suffix, without its dot, that tells what the file holds once it is decompressed."""
-    if (last := path.suffix.lower()) == ".tgz":
+    if (last := path.suffix.lower()) in TAR_CODECS:
         return "tar"
     return (PurePath(path.stem).suffix.lower() if last in OPENERS else last)[1:]
 
@@ -54,6 +55,11 @@ def format_of(path: PurePath) -> str:
 class File:
     path: PurePath
     open_raw: Callable[[], Any]
+    is_pipe: bool = False
+
+    @classmethod
+    def on_disk(cls, path: Path) -> "File":
+        return cls(path, partial(path.open, "rb"), is_pipe=not path.is_file())
 
     def __str__(self) -> str:
         return str(self.path)

@@ -10,7 +10,7 @@ from gpt.data.documents import (
     ReadOptions,
     UnreadableError,
     as_document,
-    find_column,
+    record_document,
 )
 from gpt.data.readers.file import File
 from gpt.errors import UserError
@@ -20,15 +20,16 @@ LONGEST_WORD = 16  # an error nearer than this to the buffer's end may be the bu
 
 
 def read_json(file: File, options: ReadOptions) -> Iterator[Document]:
-    column, stream = options.text_column, _Stream(file, options.encoding)
+    stream = _Stream(file, options.encoding)
     is_list = stream.take("[")
     while stream.peek() != ("]" if is_list else ""):
         record = stream.value()
         if isinstance(record, dict):
-            record = record[column if column in record else find_column(record, column, stream)]
-        elif not is_list or not isinstance(record, str | None):
+            yield record_document(record, options, stream)
+        elif is_list and isinstance(record, str | None):
+            yield as_document([record], stream, options.encoding)
+        else:
             raise UserError(f'{stream} is not an object. Write each record as {{"text": "..."}}.')
-        yield as_document(record, stream, options.encoding)
         if is_list and not stream.take(",") and stream.peek() != "]":
             raise stream.broken("a comma or the list's end is missing")
     if is_list and stream.take("]") and stream.peek():

@@ -20,17 +20,33 @@ USED_MARKER = re.compile(rf"""{_MARKER}(?:(?<![ "'`(]{_MARKER})|(?![ "'`).,]))""
 def read_text(file: File, options: ReadOptions) -> Iterator[Document]:
     chunks = file.chunks(options.encoding)
     head = next(chunks, "")
-    if not options.format and (kind := _looks_like(head[:HEAD_CHARACTERS], options.text_column)):
+    kind = _looks_like(head[:HEAD_CHARACTERS], options.text_columns[0])
+    if kind and not options.format:
         raise UserError(
             f"{file} seems to hold records, and its name does not say so. Add --format {kind}, or "
             "--format text to take it as it is."
         )
     chunks = itertools.chain([head], chunks)
     if options.separator:
-        for _, parts in itertools.groupby(_numbered(chunks, options.separator), itemgetter(0)):
+        number = 0
+        for number, parts in itertools.groupby(_numbered(chunks, options.separator), itemgetter(0)):  # noqa: B007
             yield map(itemgetter(1), parts)
+        if file.is_pipe and not number:  # other files are searched before any is tokenised
+            raise unused_separator(options.separator, file)
     else:
         yield chunks if options.separator == "" else _refusing_markers(chunks, file)
+
+
+def has_separator(file: File, options: ReadOptions) -> bool:
+    chunks = itertools.chain(file.chunks(options.encoding), ["\n."])  # one at the end counts too
+    return any(number for number, _ in _numbered(chunks, options.separator or ""))
+
+
+def unused_separator(separator: str, where: object) -> UserError:
+    return UserError(
+        f"--separator {separator!r} divides nothing in {where}. It has to be a whole line of a "
+        "text file, or a token such as <|endoftext|>. Check its spelling, or drop the option."
+    )
 
 
 def _looks_like(head: str, column: str) -> str | None:
