@@ -4,6 +4,8 @@ His have model.json at the top, checkpoints/<time>-<name>/model.safetensors, and
 and `latest`.
 """
 
+import itertools
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,13 @@ import torch
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
+from gpt.inference.rivals import find_doubt
+from gpt.model.build import empty_model
 from gpt.model.layouts import BOOK, SHAPE_KEYS, Weights
+from gpt.model.weights import first_misfit
 
 CONFIG_FILE, WEIGHTS_FILE = "model.json", "model.safetensors"
-# The norms, known by their parameters.
+# The norm that we assume, by the names of its parameters.
 NORMS = {
     ("scale", "shift"): "handrolled_layernorm",
     ("bias", "weight"): "pytorch_layernorm",
@@ -23,6 +28,22 @@ NORMS = {
     ("weight",): "pytorch_rmsnorm",
     (): "no_norm",
 }
+NORM_SPELLINGS = {
+    "layernorm": r"layer|\bln\b",
+    "rmsnorm": "rms",
+    "no_norm": "no.?norm|none|identity",
+}
+OTHER_NORMS_HINT = (
+    'Other values of norm_type are "shifted_rmsnorm" and, for N groups of each token\'s own '
+    'channels, {"name": "group_norm", "groups": N}.'
+)
+OWN_CODE_HINT = "For an architecture that gptlab lacks, use the code that trained the model."
+# Words in the names of settings that may change what a model computes, and not its tensors.
+FUNCTION_WORDS = re.compile(
+    r"norm|groups?|activation|\b(act|eps|epsilon|scale|window|rope|rotary|alibi|softcap|cap)\b"
+    r"|parallel (block|residual)"
+)
+TRAINING_WORDS = re.compile(r"\b(grad|clip|adam|optim|loss|init|lr\b|wandb)")
 EXPERT = re.compile(r"(.*\.ff)\.experts\.(\d+)\.(layers\..*)")
 
 
@@ -63,8 +84,10 @@ def read_book(settings: dict[str, Any], weights: Weights) -> tuple[ModelConfig, 
     if "n_heads" not in stated:  # the one size that the weights' shapes would not betray
         raise UserError("The model's JSON file lacks n_heads. Add the number it was trained with.")
     _refuse_other_functions(settings)
+    assumed_norm = NORMS.get(kinds, "handrolled_layernorm")
+    stated_norm = _stated_norm(settings.get("norm_type"), assumed_norm)
     evident: dict[str, Any] = {
-        "norm_type": NORMS.get(kinds, "handrolled_layernorm"),
+        "norm_type": stated_norm or assumed_norm,
         "qkv_bias": "trf_blocks.0.att.W_query.bias" in weights,
         "tie_weights": False,
     }
@@ -77,21 +100,88 @@ def read_book(settings: dict[str, Any], weights: Weights) -> tuple[ModelConfig, 
             "experts": len(router),
             "active": _active(settings),
         }
+    if (scale := settings.get("attention_scale")) is not None:
+        if not isinstance(scale, int | float):
+            raise UserError("The model's JSON file should have a number as its attention_scale.")
+        evident["attention"] = {"name": "softmax", "scale": scale}
     config = ModelConfig.model_validate(stated | evident)
-    return config, BOOK.read(_with_stacked_experts(weights), config)
+    weights = BOOK.read(_with_stacked_experts(weights), config)
+    _check_assumptions(config, weights, settings | {"norm_type": stated_norm})
+    return config, weights
 
 
 def _refuse_other_functions(settings: dict[str, Any]) -> None:
-    """Another activation, or groups in a norm, leave no trace in the tensors."""
+    """Settings that we would not follow, and that leave no trace in the tensors."""
     for key, value in settings.items():
-        has_groups = "group" in f"{key} {value}".lower() and value not in (None, False, 1)
-        if has_groups or (
-            key.lower().startswith("activation") and "gelu" not in str(value).lower()
-        ):
+        words = re.sub(r"[\W_]", " ", key.lower())
+        if key in ("norm_type", "norm_eps", "attention_scale") or value is None:
+            continue
+        if TRAINING_WORDS.search(words) or _is_as_in_the_book(words, value):
+            continue
+        if FUNCTION_WORDS.search(words) or "group" in str(value).lower():
             raise UserError(
-                f"The model's JSON file has {key}: {value}. In this layout gptlab reads only GELU "
-                "and norms without groups, so use the code that trained the model."
+                f"The model's JSON file has {key}: {value}, which gptlab cannot follow in this "
+                "layout. It reads GELU models with each norm before its branch, and the keys "
+                "norm_type, norm_eps and attention_scale. Restate it with those, remove it if it "
+                "changes no output, or use the code that trained the model."
             )
+
+
+def _is_as_in_the_book(words: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value == bool(re.search(r"norm first|pre ?norm|scale att|final norm", words))
+    if "act" in words:
+        return "gelu" in str(value).lower()
+    if "eps" in words:
+        return value == 1e-5
+    return value in (0, 1) if "group" in words else str(value).lower() in ("pre", "layernorm")
+
+
+def _stated_norm(value: Any, assumed: str) -> Any:
+    """None if the settings name no norm that has the parameters of the `assumed` one."""
+    if value is None:
+        return None
+    options = value if isinstance(value, dict) else {"name": value}
+    name = str(options.get("name")).lower()
+    if name == "group_norm" and isinstance(options.get("groups"), int):
+        return {"name": name, "groups": options["groups"]}
+    if name == "shifted_rmsnorm":
+        return name
+    named = [norm for norm, spelling in NORM_SPELLINGS.items() if re.search(spelling, name)]
+    if not named or "group" in name:
+        raise UserError(
+            f"The model's JSON file has norm_type: {value}, which does not say enough. As in the "
+            f'book, it would be "{assumed}". {OTHER_NORMS_HINT} {OWN_CODE_HINT}'
+        )
+    return assumed if assumed.endswith(named[0]) else None
+
+
+def _check_assumptions(config: ModelConfig, weights: Weights, settings: dict[str, Any]) -> None:
+    """What the settings leave out is taken to be as in the book, unless that is in doubt."""
+    assumed = {
+        "norm_type": str(config.norm_type),
+        "norm_eps": config.norm_eps,
+        "norm_placement": "pre",
+        "activation": "gelu",
+        "attention_scale": config.head_dim**-0.5,
+    }
+    unstated = [key for key in assumed if settings.get(key) is None]
+    weights = {name: tensor.float() for name, tensor in weights.items()}
+    if (config.embedding, config.head) == ("table", "linear"):  # a tied matrix is saved once
+        for name, twin in itertools.permutations(["token_embedding.weight", "head.weight"]):
+            if twin in weights:
+                weights.setdefault(name, weights[twin])
+    shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    if not unstated or first_misfit(shapes, empty_model(config).state_dict()):
+        return  # a misfit is refused when the model is put together
+    if doubt := find_doubt(config, weights, unstated):
+        statement = json.dumps({key: assumed[key] for key in doubt.keys})[1:-1]
+        hints = [OTHER_NORMS_HINT, OWN_CODE_HINT] if "norm_type" in doubt.keys else [OWN_CODE_HINT]
+        raise UserError(
+            f"The model's JSON file does not settle its {', '.join(doubt.keys)}, and "
+            f"{doubt.reason}. Add what it was trained with. As in the book, that is {statement}. "
+            + " ".join(hints)
+        )
 
 
 def _active(settings: dict[str, Any]) -> int:
