@@ -100,6 +100,16 @@ def test_no_descendant_reads_a_token_again_while_some_are_unread(seed):
     assert sorted(read) == list(range(1600))
 
 
+@pytest.mark.parametrize("length", [32, 12])
+def test_tokens_that_do_not_fit_another_context_length_still_count_as_unread(length):
+    data = write_dataset("unique", *np.random.default_rng(0).integers(0, 257, (2, 5121)))
+    data["model__positions"] = "rotary"
+    train("parent", **data).ok()
+    child = {"train__init_from": "parent", "model__context_length": length}
+    said = train("child", "--stop-after=0", **data, **child).ok().err
+    assert f"left at least {5120 - 2560:,} tokens of unique unread" in said
+
+
 @pytest.mark.parametrize("parent", ["parent", "export"])
 def test_init_from_goes_on_to_unseen_data_and_counts_its_parents_tokens(parent, monkeypatch):
     seen, batch = {}, TokenData.batch

@@ -82,6 +82,9 @@ def prepare(
 @click.option("--validation", metavar="GLOB", multiple=True, help="Left out, nothing is held out.")
 @out_option
 @click.option("--tokenizer", type=TOKENIZER, help="What made the tokens. Default: gpt2.")
+@click.option(
+    "--trust-tokenizer", is_flag=True, help="Take ids that do not read as text in that tokenizer."
+)
 @overwrite_option
 def convert(
     stray: tuple[str, ...],
@@ -89,6 +92,7 @@ def convert(
     validation: tuple[str, ...],
     out: Path,
     tokenizer: str | None,
+    trust_tokenizer: bool,
     overwrite: bool,
 ) -> None:
     """Turn the token files of nanoGPT, llm.c or build-nanogpt into a dataset."""
@@ -96,7 +100,10 @@ def convert(
 
     if stray:
         raise UserError(f"{stray[0]} belongs to no option. Put each glob in quotes.")
-    echo_fields(_sizes(convert(train, validation, out, tokenizer, overwrite=overwrite), out))
+    record = convert(
+        train, validation, out, tokenizer, overwrite=overwrite, trust_tokenizer=trust_tokenizer
+    )
+    echo_fields(_sizes(record, out))
 
 
 def _sizes(record: dict[str, Any], out: Path) -> dict[str, str]:

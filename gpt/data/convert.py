@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gpt import console, files
 from gpt.config.schema import VOCAB_SIZES
 from gpt.data.dataset_folder import new_dataset
+from gpt.data.plausibility import check_plausible
 from gpt.data.readers.file import LFS_STUB, OPENERS
 from gpt.data.token_file import locate_tokens
 from gpt.errors import UserError, first_line
@@ -38,6 +39,7 @@ def convert(
     tokenizer: str | None,
     *,
     overwrite: bool = False,
+    trust_tokenizer: bool = False,
 ) -> dict[str, Any]:
     """Each side is a list of globs. Returns the record that is written in `out`."""
     paths = _matches(train, "--train"), _matches(validation, "--validation")
@@ -67,7 +69,12 @@ def convert(
                 f"No id is above {highest}, as if they stood for characters, which gptlab lacks. "
                 "Tokenise the text with `gptlab prepare`, or name the ids' --tokenizer."
             )
+        for shard in itertools.chain(*sides):
+            if shard.tokens and not trust_tokenizer:
+                ids = np.memmap(shard.path, shard.dtype, "r", shard.offset, shard.tokens)
+                check_plausible(shard.path, ids, name)
         dataset.record["sources"] = [path.name for side in paths for path in side]
+        dataset.record["trust_tokenizer"] = trust_tokenizer
     return dataset.record
 
 

@@ -14,6 +14,7 @@ from gpt.data.checksums import full_checksum
 from gpt.data.dataset_folder import FORMAT_VERSION, RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
 from gpt.data.download import download, public_origin, remove_partials
 from gpt.data.mixture import Indices, counts
+from gpt.data.plausibility import check_plausible
 from gpt.data.token_file import CONVERT_HINT, TokenFile
 from gpt.data.unseen import Unseen, Visit
 from gpt.errors import UserError, check_format
@@ -55,14 +56,20 @@ def role(side: str, number: int) -> str:
 
 
 def open_dataset(
-    config: Config, datasets: Path, tokens_needed: int, visits: Mapping[str, Sequence[Visit]]
+    config: Config,
+    datasets: Path,
+    tokens_needed: int,
+    visits: Mapping[str, Sequence[Visit]],
+    added_tokens: int = 0,
 ) -> TokenData:
     """`visits` are by a training file's fingerprint."""
     data, length = config.data, config.model.context_length
     folders = {name: fetch(name, datasets) for name in [*data.weights, *data.test_sets]}
 
     def opened(name: str, file: str) -> TokenFile:
-        return open_tokens(folders[name] / file, data.tokenizer, config.model.vocab_size)
+        return open_tokens(
+            folders[name] / file, data.tokenizer, config.model.vocab_size, added_tokens
+        )
 
     train = [opened(name, TRAIN_FILE) for name in data.weights]
     held_out = opened(next(iter(data.weights)), VALIDATION_FILE)
@@ -103,10 +110,22 @@ def repeats(data: TokenData, config: Config, tokens: int) -> list[str]:
     length = config.model.context_length
     shares = counts(tokens // length, list(config.data.weights.values()))
     return [
-        f"Earlier runs left {left * length:,} tokens of {name} unread. Then it is read again."
+        _repeat(name, Unseen(len(file), visits), length)
         for name, file, visits, needed in zip(config.data.weights, data.train, data.visits, shares)
-        if visits and needed > (left := Unseen(len(file), visits).count(length))
+        if visits and needed > Unseen(len(file), visits).count(length)
     ]
+
+
+def _repeat(name: str, unseen: Unseen, length: int) -> str:
+    unread, usable = unseen.unread_tokens, unseen.count(length) * length
+    if not unseen.is_scattered(length):
+        return f"Earlier runs left {unread:,} tokens of {name} unread. Then it is read again."
+    amount = f"at least {unread:,} tokens" if unread else "an unknown part"
+    reading = f"takes {usable:,} of them first, and then reads" if usable else "reads"
+    return (
+        f"Earlier runs left {amount} of {name} unread, scattered in pieces that do not fit this "
+        f"context length. So this run {reading} from the whole dataset, and may repeat their text."
+    )
 
 
 def check_held_out(data: TokenData) -> None:
@@ -132,8 +151,9 @@ def find_dataset(datasets: Path, fingerprints: dict[str, str], number: int) -> s
     return None
 
 
-def open_tokens(path: Path, tokenizer: str, vocab_size: int) -> TokenFile:
-    """Open a token file, unless the record beside it names another tokenizer."""
+def open_tokens(path: Path, tokenizer: str, vocab_size: int, added_tokens: int = 0) -> TokenFile:
+    """Open a token file, unless its ids or the record beside it show another tokenizer."""
+    values = {}
     if (record := path.with_name(RECORD_FILE)).is_file():
         try:
             values = files.parse_json(record.read_bytes())
@@ -148,7 +168,11 @@ def open_tokens(path: Path, tokenizer: str, vocab_size: int) -> TokenFile:
                 f"{path} was made by the {made_by} tokenizer, but the model's is {tokenizer}. Set "
                 f"data.tokenizer to {made_by}, or prepare the text with --tokenizer {tokenizer}."
             )
-    return TokenFile.open(path, vocab_size)
+    file = TokenFile.open(path, vocab_size)
+    is_our_own = "documents" in values  # which only those that we have tokenised count
+    if not is_our_own and not values.get("trust_tokenizer"):
+        check_plausible(path, file.tokens, tokenizer, added_tokens)
+    return file
 
 
 def default_validation(file: TokenFile) -> Slice:

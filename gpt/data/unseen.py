@@ -19,7 +19,7 @@ class Unseen:
 
     def count(self, length: int) -> int:
         if not self._was_shuffled:
-            return max(0, self.tokens - 1 - self._read) // length
+            return self.unread_tokens // length
         theirs, _, taken = self.visits[-1]
         return max(0, self._before.count(theirs) - taken) * (theirs // length)
 
@@ -32,6 +32,18 @@ class Unseen:
         turns = taken + whole
         own = shuffled(turns, self._before.count(theirs), key) if key else turns
         return self._before.starts(own, theirs) + part * length
+
+    def is_scattered(self, length: int) -> bool:
+        """Whether unread tokens lie in pieces that sequences of `length` cannot take whole."""
+        if not self._was_shuffled:
+            return False
+        theirs = self.visits[-1][0]
+        return theirs % length > 0 or self._before.is_scattered(theirs)
+
+    @property
+    def unread_tokens(self) -> int:
+        """There may be more, if one run has repeated text while some was still unread."""
+        return max(0, self.tokens - 1 - self._read)
 
     @property
     def _was_shuffled(self) -> bool:
