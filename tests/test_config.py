@@ -98,3 +98,12 @@ def test_a_bad_override_is_blamed_and_not_the_file():
 def test_under_torchrun_the_message_comes_once():
     result = torchrun(ROOT / "ddp_train.py", "tiny", "datasets", "--set", "train.sed=1").wait()
     assert result.err.count("Did you mean train.seed?") == 1
+
+
+@pytest.mark.parametrize(
+    "content", ["", "\ufeff\r\n", "# extends: quickstart\n", "{}", "---\n", "model:\ntrain: {}"]
+)
+def test_a_config_without_settings_is_refused(content):
+    dry_run(content).refused("mine.yaml holds no settings")
+    Path("child.yaml").write_text("extends: mine\ntrain.seed: 1")
+    gptlab("configs", "child").refused("mine.yaml holds no settings")

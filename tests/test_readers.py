@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import random
 import re
 import subprocess
@@ -71,6 +72,7 @@ CLONE = {
     "data/test.jsonl": json_lines(["held out"]),
 }
 STUB = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+ESCAPING = {"escapechar": "\\", "doublequote": False, "lineterminator": "\n"}
 SAVED = {
     "list.json": json.dumps(RECORDS).encode(),
     "pretty.json": windows(json.dumps(RECORDS, indent=2).encode()),
@@ -84,6 +86,18 @@ SAVED = {
     "nested.tar.xz": tarred(
         {"a.parquet": parquet(TEXTS[:2]), "b.txt.gz": gzip.compress(TEXTS[2].encode())}, "xz"
     ),
+    "joined.tar": tarred({"0.txt": TEXTS[0].encode()})
+    + tarred({})
+    + tarred(dict(list(FILES.items())[1:])),
+    "same-names.tgz": b"".join(tarred({"a.txt": text.encode()}, "gz") for text in TEXTS),
+    "tar.xz": tarred(FILES, "xz"),
+    "tar.jsonl.gz": tarred({"a.jsonl": json_lines(TEXTS)}, "gz"),
+    "notes.tbz2": tarred(FILES, "bz2"),
+    "backup": tarred(FILES),
+    "escaped.tsv": table(delimiter="\t", **ESCAPING),
+    "escaped-and-quoted.tsv": table(delimiter="\t", quoting=csv.QUOTE_ALL, **ESCAPING),
+    "escaped-and-unquoted.tsv": table(delimiter="\t", quoting=csv.QUOTE_NONE, **ESCAPING),
+    "escaped.csv": table(**ESCAPING),
     "joined.csv": table() + windows(b"id,text\n"),
     "padded.csv": b"My notes,\n" + table(),
     "prose.csv": b"Notes, 2026, final\n" + table(),
@@ -170,6 +184,11 @@ def test_empty_documents_are_counted_in_the_record():
         ("a.tar", tarred(FILES)[:1024], ["cut short"]),
         ("a.zip", zipped(FILES)[:-30], ["Cannot read"]),
         ("a.zip", zipped({"b.zip": zipped(FILES)}), ["another archive"]),
+        ("a.tar", tarred({"b.xz": tarred(FILES, "xz")}), ["another archive"]),
+        ("a.tar", tarred(FILES).replace(b"notes/1", b"nodes/1"), ["Cannot read"]),
+        ("a.tar", tarred(FILES) + tarred(FILES)[:1024], ["cut short"]),
+        ("a.tsv", b'id\ttext\n1\t"In \\"C:\\new\\""\n', ["--escapes backslash", "--escapes none"]),
+        ("a.tsv", b"id\ttext\n1\tOne.\\n\\nTwo.\n", ["--escapes backslash"]),
         ("train.bin", b"\1\0\2\0", ["gptlab convert"]),
         ("train.tok", b"\1\0\2\0", ["gptlab convert"]),
         ("a.parquet", b"PAR1", ["Cannot read"]),
@@ -247,6 +266,8 @@ CARD = b"---\nconfigs:\n- config_name: x\n  data_files:\n  - {split: train, path
     "files",
     [
         CLONE,
+        {"wikiTrain.jsonl": json_lines(TEXTS), "wikiTest.txt": b"held out"},
+        {"traindata.jsonl": json_lines(TEXTS), "testdata.jsonl": json_lines(["held out"])},
         {"train/0.parquet": parquet(TEXTS), "test/0.parquet": parquet(["held out"])},
         {f"train/{n}": c for n, c in FILES.items()} | {"test.txt": b"held out", "LICENSE": b"MIT"},
         {
@@ -304,3 +325,72 @@ def test_mixed_encodings_are_never_garbled_and_can_be_skipped(source):
     assert "b.txt, line 1" in prepare(source, "--skip-unreadable").ok().err
     assert documents() == ["café"]
     assert json.loads(Path("out/gptlab-dataset.json").read_text())["skipped"] == ["b.txt"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "a.arrow"])
+def test_several_text_columns_are_joined_in_the_order_given(name):
+    rows = [{"body": "One", "id": 1, "Title": "First"}, {"body": "Two", "id": 2, "Title": None}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("a.csv").write_text("body,id,Title\nOne,1,First\nTwo,2,\n")
+    pyarrow.parquet.write_table(both := pyarrow.Table.from_pylist(rows), "a.parquet")
+    with pyarrow.ipc.new_file("a.arrow", both.schema) as file:
+        file.write(both)
+    prepare(name, "--text-column=title", "--text-column=body").ok()
+    assert documents() == ["First\n\nOne", "Two"]
+    prepare(name, "--text-column=body", "--text-column=gone", out="no").refused("'gone'")
+
+
+@pytest.mark.parametrize("option", ["--split", "--subset", "--separator", "--encoding"])
+def test_an_option_of_one_value_is_refused_with_two(option):
+    prepare("tiny.yaml", option, "ascii", option, "utf-8").refused(option, "'ascii' and 'utf-8'")
+
+
+@pytest.mark.parametrize("source", ["notes", "notes.tar"])
+def test_a_separator_has_to_match_in_some_file(source):
+    files = {"a.txt": b"One --- 1\n", "b.txt": b"Two\n===\nThree\n", "c.txt": b"Four\n+++"}
+    write_files("notes", files)
+    Path("notes.tar").write_bytes(tarred(files))
+    prepare(source, "--separator=---").refused("--separator '---'")
+    assert not Path("out").exists()
+    for separator, count in (("===", 4), ("+++", 3)):
+        prepare(source, "--separator", separator, "--overwrite").ok()
+        assert len(documents()) == count
+
+
+def test_a_separator_has_to_match_in_a_pipe():
+    for separator, status in (("===", 2), ("---", 0)):
+        reading, writing = os.pipe()
+        os.write(writing, b"One\n---\nTwo\n")
+        os.close(writing)
+        prepare(f"/dev/fd/{reading}", "--separator", separator).ok(status)
+        os.close(reading)
+    assert documents() == ["One\n", "Two\n"]
+
+
+def test_an_updated_archive_gives_the_last_version_of_a_file():
+    write_files(".", {"a.txt": b"old", "b.txt": b"kept"})
+    subprocess.run(["tar", "cf", "a.tar", "a.txt", "b.txt"], check=True)
+    Path("a.zip").write_bytes(zipped({"a.txt": b"old", "b.txt": b"kept"}))
+    Path("a.txt").write_text("new")
+    subprocess.run(["tar", "rf", "a.tar", "./a.txt"], check=True)
+    with zipfile.ZipFile("a.zip", "a") as archive, pytest.warns(match="Duplicate"):
+        archive.write("a.txt")
+    for name in ("a.tar", "a.zip"):
+        prepare(name, "--overwrite").ok()
+        assert sorted(documents()) == ["kept", "new"]
+
+
+@pytest.mark.parametrize(
+    ("field", "options", "text"),
+    [
+        (r'"Stop," he said.\nA\\B\tC \d', ["--escapes=backslash"], '"Stop," he said.\nA\\B\tC \\d'),
+        (r"One.\n\nTwo.", ["--escapes=none"], r"One.\n\nTwo."),
+        (r"C:\new\table and \alpha", [], r"C:\new\table and \alpha"),
+        (r'"print(""a\""b"") in C:\"', [], 'print("a\\"b") in C:\\'),
+        (r'print("a\"b")', [], r'print("a\"b")'),
+    ],
+)
+def test_backslashes_are_escapes_only_where_the_table_or_the_user_says_so(field, options, text):
+    Path("a.tsv").write_text(f"id\ttext\n1\t{field}")
+    prepare("a.tsv", *options).ok()
+    assert documents() == [text]

@@ -34,7 +34,8 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def read_settings(name: str | Path, overrides: Iterable[str] = ()) -> list[Setting]:
-    return [*file_settings(find(str(name))), *override_settings(overrides)]
+    overriding = list(override_settings(overrides))
+    return [*file_settings(find(str(name))), *overriding]
 
 
 def file_settings(path: Path, children: tuple[Path, ...] = ()) -> list[Setting]:

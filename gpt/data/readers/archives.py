@@ -58,6 +58,8 @@ def _tar_members(stream: Any, path: PurePath) -> Iterator[Member]:
     """tarfile's own `ignore_zeros` would read joined tars too, but skips damage without a word."""
     for part in itertools.count():
         with tarfile.open(fileobj=stream, mode="r:") as tar:
+            if part and not tar.members:  # type: ignore[attr-defined]
+                raise tarfile.ReadError("the header of one of its files is damaged")
             for info in iter(tar.next, None):
                 if info.isfile():
                     name, extract = _inside(info.name), partial(tar.extractfile, info)
