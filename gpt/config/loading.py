@@ -34,7 +34,8 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def read_settings(name: str | Path, overrides: Iterable[str] = ()) -> list[Setting]:
-    return [*file_settings(find(str(name))), *override_settings(overrides)]
+    overriding = list(override_settings(overrides))
+    return [*file_settings(find(str(name))), *overriding]
 
 
 def file_settings(path: Path, children: tuple[Path, ...] = ()) -> list[Setting]:
@@ -55,6 +56,11 @@ def tree_settings(
     """The last of `chain` is the file that it is from, if any."""
     path = chain[-1] if chain else None
     settings = flatten(tree, origin, path.parent if path else Path())
+    if not settings:
+        raise UserError(
+            f"{origin} holds no settings. Save them there first, or start from a shipped config "
+            "with `extends: quickstart`. `gptlab configs` lists those."
+        )
     if stored := next(filter(came_with_a_model, chain), None):  # it answers for what it extends
         settings = [s._replace(origin=str(stored)) if s.key == "imports" else s for s in settings]
     if (parent := next((s for s in settings if s.key == "extends"), None)) is None:
