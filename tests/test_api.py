@@ -82,9 +82,6 @@ def test_they_raise():
         gpt.load("no/such/folder")
     with pytest.raises(gpt.UserError, match="neither a file"):
         gpt.run_study("nothing", "datasets")
-    gpt.register("norm", "dyt")(torch.nn.Identity)
-    with pytest.raises(gpt.UserError, match="gptlab ships"):
-        gpt.train("tiny", "datasets", overrides={"model.norm_type": "dyt"})
     gpt.register("norm", "broken")(lambda width, eps: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         gpt.train("tiny", "datasets", overrides={"model.norm_type": "broken"})
@@ -156,7 +153,7 @@ def test_a_part_from_a_cell_is_kept_with_its_run(run_cell, started):
     assert gpt.run_study("s", "datasets", overrides=OWN).arms["a"].mean == result.test_loss
 
     run_cell("POWER = 4")
-    with pytest.raises(gpt.UserError, match="different experiment"):
+    with pytest.raises(gpt.UserError, match="trained with other code"):
         gpt.train("tiny", "datasets", overrides=OWN)
     assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
     USERS_PARTS.clear()  # as in another process

@@ -82,3 +82,14 @@ def test_other_commands_point_to_it():
     for source in ("datasets/owt", "datasets/owt/train.bin"):
         gptlab("eval", "run", source).refused("gptlab convert")
         gptlab("prepare", source, "--out", "out").refused("gptlab convert")
+
+
+def test_eval_passes_over_a_token_file_among_texts():
+    train("run", "--stop-after", 0).ok()
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_text("Some text to score.")
+    alone = gptlab("eval", "run", "notes").ok().out
+    IDS.tofile("notes/train.bin")
+    result = gptlab("eval", "run", "notes").ok()
+    assert result.out == alone
+    assert "train.bin" in result.err

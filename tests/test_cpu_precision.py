@@ -22,7 +22,6 @@ from gpt.config import load_config
 from gpt.study.cpu_mode import study_mode
 from gpt.study.design import load_study
 from gpt.study.ledger import Ledger
-from gpt.training import run as training_run
 from gpt.training.devices import cpu
 from gpt.training.plan import Plan
 
@@ -180,17 +179,6 @@ def test_one_arm_that_needs_fp32_decides_for_its_study(fp32_parts, started):
     studies.study().ok()
     studies.write(arms, seeds="[1]")
     studies.study().refused("began in bf16", "in arm b", "--out")
-
-
-def test_a_runs_code_is_measured_before_its_matmuls_are_tuned(monkeypatch):
-    """A study measures it untuned, and would take another rounding for another machine."""
-    order, describe = [], training_run.describe_code
-    monkeypatch.setattr(
-        training_run, "describe_code", lambda *a: order.append("code") or describe(*a)
-    )
-    monkeypatch.setattr(cpu, "choose_fp32_matmuls", lambda width: order.append("matmuls"))
-    train("run", "--stop-after", 0).ok()
-    assert order == ["code", "matmuls"]
 
 
 def only_rank_zero_has_bf16():

@@ -205,7 +205,7 @@ def test_no_product_sums_more_terms_than_the_device_gets_right(chunk, monkeypatc
     monkeypatch.setitem(loss.LONGEST_SUM, "cpu", 200)
     # What runs on the host whatever the device.
     monkeypatch.setattr("gpt.training.run.describe_code", lambda *_: CodeRecord(version=""))
-    monkeypatch.setattr("gpt.training.run.check_parts", lambda config: [])
+    monkeypatch.setattr("gpt.training.run.check_parts", lambda *_, **__: None)
     with LongestSum() as longest:
         train("short", **settings).ok()
     assert longest.terms == 200

@@ -69,3 +69,19 @@ def test_only_as_many_further_ids_pass_as_the_model_has_added_tokens():
     check_plausible(Path(), ids, "bytes", added_tokens=2)
     with pytest.raises(UserError, match="token id 258"):
         check_plausible(Path(), ids, "bytes", added_tokens=1)
+
+
+def test_a_models_added_tokens_may_be_in_its_data():
+    train("parent", "--stop-after=0", model__vocab_size=258).ok()
+    gptlab("export", "parent", "--out", "chat").ok()
+    Path("chat/added_tokens.json").write_text('{"<user>": 257}')
+    ids = np.array([*TEXT.encode()[:9000]])
+    ids[::50] = 257
+    settings = write_dataset("turns", ids[3000:], ids[:3000])
+    train("run", "--stop-after=1", train__init_from="chat", **settings).ok()
+    gptlab("eval", "chat", "datasets/turns").ok()
+
+
+def test_made_up_ids_with_the_frequencies_of_words_pass():
+    ids = np.random.default_rng(0).zipf(1.3, 20_000) % 257
+    assert check_plausible(Path(), ids.astype(np.uint16), "bytes") is None

@@ -8,6 +8,7 @@ import click
 
 from gpt import console, files
 from gpt.cli.common import Number, Whole, echo, echo_table, json_option, set_option, trust_option
+from gpt.cli.reading import single_option
 from gpt.errors import UserError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("name", metavar="CONFIG")
 @set_option
-@click.option(
+@single_option(
     "--vs",
     metavar="PEER",
     help="Also time a peer at its best: transformers, or the folder of a clone of nanoGPT.",

@@ -9,7 +9,7 @@ import click
 
 from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, json_option, trust_option
 from gpt.cli.models import MODEL_HELP, device_option
-from gpt.cli.reading import read_options
+from gpt.cli.reading import read_options, single_option
 from gpt.data.documents import ReadOptions
 from gpt.errors import UserError
 
@@ -27,8 +27,13 @@ if TYPE_CHECKING:
     help="Measure from this token on. Under torchrun, write --offset.",
 )
 @click.option("--tokens", type=Whole(1), help="Measure this many tokens.")
-@click.option("--like", metavar="RUN", type=FOLDER, help="Use this run's test slice and context.")
-@click.option("--tasks", metavar="A,B", help="lm-evaluation-harness's, by name or by YAML file.")
+@single_option("--like", metavar="RUN", type=FOLDER, help="Use this run's test slice and context.")
+@click.option(
+    "--tasks",
+    metavar="A,B",
+    multiple=True,
+    help="lm-evaluation-harness's, by name or by YAML file.",
+)
 @click.option("--shots", type=Whole(0), help="Examples before each item. Default: the task's.")
 @click.option("--limit", type=Whole(1), help="Score only this many items of each task.")
 @device_option
@@ -47,7 +52,7 @@ def evaluate(
     start: int | None,
     tokens: int | None,
     like: Path | None,
-    tasks: str | None,
+    tasks: tuple[str, ...],
     shots: int | None,
     limit: int | None,
     device: str,
@@ -60,7 +65,7 @@ def evaluate(
     Of a dataset's folder it takes the test slice, and of any SOURCE that `gptlab prepare` reads all
     the text. A loss can also be measured under torchrun.
     """
-    names = list(dict.fromkeys(filter(None, map(str.strip, (tasks or "").split(",")))))
+    names = list(dict.fromkeys(filter(None, map(str.strip, ",".join(tasks).split(",")))))
     if not sources and not names:
         raise UserError("There is nothing to measure. Name a dataset or a text, or add --tasks.")
     if not names and (limit or shots is not None):

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from gpt.cli.common import Folder, Number, Whole, echo, trust_option
+from gpt.cli.reading import single_option
 from gpt.console import printable
 from gpt.errors import UserError
 
@@ -24,7 +25,9 @@ unfinished_option = click.option(
 
 @click.command(epilog=MODEL_HELP)
 @click.argument("model")
-@click.option("--prompt", default="", help="The text to continue. Left out, a new document starts.")
+@single_option(
+    "--prompt", default=[""], help="The text to continue. Left out, a new document starts."
+)
 @click.option("--max-tokens", type=Whole(0), default=100, show_default=True)
 @click.option("--temperature", type=Number(0), default=1.0, show_default=True, help="0 is greedy.")
 @click.option("--top-k", type=Whole(0), help="Choose among this many likeliest tokens.")

@@ -56,20 +56,14 @@ def role(side: str, number: int) -> str:
 
 
 def open_dataset(
-    config: Config,
-    datasets: Path,
-    tokens_needed: int,
-    visits: Mapping[str, Sequence[Visit]],
-    added_tokens: int = 0,
+    config: Config, datasets: Path, tokens_needed: int, visits: Mapping[str, Sequence[Visit]]
 ) -> TokenData:
     """`visits` are by a training file's fingerprint."""
     data, length = config.data, config.model.context_length
     folders = {name: fetch(name, datasets) for name in [*data.weights, *data.test_sets]}
 
     def opened(name: str, file: str) -> TokenFile:
-        return open_tokens(
-            folders[name] / file, data.tokenizer, config.model.vocab_size, added_tokens
-        )
+        return open_tokens(folders[name] / file, data.tokenizer, config.model.vocab_size)
 
     train = [opened(name, TRAIN_FILE) for name in data.weights]
     held_out = opened(next(iter(data.weights)), VALIDATION_FILE)
@@ -129,7 +123,6 @@ def _repeat(name: str, unseen: Unseen, length: int) -> str:
 
 
 def check_held_out(data: TokenData) -> None:
-    """For a new run. One that has begun is let finish."""
     tests = [test.file for test in (data.test, *data.test_sets.values()) if test]
     for train, test in itertools.product(data.train, tests):
         if len(train) == len(test) and full_checksum(train) == full_checksum(test):
@@ -151,9 +144,8 @@ def find_dataset(datasets: Path, fingerprints: dict[str, str], number: int) -> s
     return None
 
 
-def open_tokens(path: Path, tokenizer: str, vocab_size: int, added_tokens: int = 0) -> TokenFile:
-    """Open a token file, unless its ids or the record beside it show another tokenizer."""
-    values = {}
+def open_tokens(path: Path, tokenizer: str, vocab_size: int) -> TokenFile:
+    """Open a token file, unless the record beside it names another tokenizer."""
     if (record := path.with_name(RECORD_FILE)).is_file():
         try:
             values = files.parse_json(record.read_bytes())
@@ -168,11 +160,15 @@ def open_tokens(path: Path, tokenizer: str, vocab_size: int, added_tokens: int =
                 f"{path} was made by the {made_by} tokenizer, but the model's is {tokenizer}. Set "
                 f"data.tokenizer to {made_by}, or prepare the text with --tokenizer {tokenizer}."
             )
-    file = TokenFile.open(path, vocab_size)
+    return TokenFile.open(path, vocab_size)
+
+
+def check_ids(file: TokenFile, tokenizer: str, added_tokens: int) -> None:
+    """Refuse ids that another program wrote, if they do not look like this tokenizer's."""
+    values = files.peek_json(file.path.with_name(RECORD_FILE))
     is_our_own = "documents" in values  # which only those that we have tokenised count
     if not is_our_own and not values.get("trust_tokenizer"):
-        check_plausible(path, file.tokens, tokenizer, added_tokens)
-    return file
+        check_plausible(file.path, file.tokens, tokenizer, added_tokens)
 
 
 def default_validation(file: TokenFile) -> Slice:

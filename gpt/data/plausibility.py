@@ -11,8 +11,9 @@ from gpt.data.tokenizer import Tokenizer, Tokens, load_tokenizer
 from gpt.errors import UserError
 
 BLOCKS, BLOCK_TOKENS = 16, 1024
-# Made-up data has only a few ids, or uses its ids about equally often. Text does neither.
+# Made-up data has only a few ids, uses them about equally often, or draws each one on its own.
 MIN_DISTINCT_IDS, MIN_UNEVENNESS = 20, 0.25
+MAX_PAIRS_OVER_SHUFFLED = 0.97  # text repeats its pairs of ids more than chance would
 MAX_UNPRINTABLE_SHARE = 0.05
 MIN_REPRODUCED_SHARE = 0.96  # GPT-2's own ids reach 0.99, and other vocabularies about 0.9
 COMMON_GPT2_WORDS = {" the": 262, " to": 284, " of": 286, " and": 290}
@@ -47,7 +48,10 @@ def _is_like_text(ids: Tokens) -> bool:
     if len(shares) < MIN_DISTINCT_IDS:
         return False
     entropy = -(shares * np.log(shares)).sum()
-    return bool(np.log(len(shares)) - entropy > MIN_UNEVENNESS)
+    shuffled = np.random.default_rng(0).permutation(ids)
+    pairs, by_chance = (len(set(pairwise(order.tolist()))) for order in (ids, shuffled))
+    is_uneven = np.log(len(shares)) - entropy > MIN_UNEVENNESS
+    return bool(is_uneven and pairs < MAX_PAIRS_OVER_SHUFFLED * by_chance)
 
 
 def _are_bytes(ids: Tokens) -> bool:

@@ -40,6 +40,12 @@ def added_by_id(tokenizer: str, added: AddedTokens) -> dict[int, dict[str, Any]]
     return {token.pop("id", n): token for n, token in enumerate(tokens, VOCAB_SIZES[tokenizer])}
 
 
+def count_added_ids(tokenizer: str, added: AddedTokens) -> int:
+    """From the tokenizer's last id to the last added token's."""
+    size = VOCAB_SIZES[tokenizer]
+    return max(added_by_id(tokenizer, added), default=size - 1) + 1 - size
+
+
 def added_ids(tokenizer: str, added: AddedTokens) -> dict[str, int]:
     return {token["content"]: number for number, token in added_by_id(tokenizer, added).items()}
 

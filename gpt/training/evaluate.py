@@ -12,13 +12,14 @@ from gpt import console
 from gpt.config import Slice
 from gpt.config.loading import build_config, flatten
 from gpt.data.checksums import full_checksum
-from gpt.data.dataset import check_slice, default_test, open_tokens, refuse_other_tokens
+from gpt.data.dataset import check_ids, check_slice, default_test, open_tokens
 from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
 from gpt.data.documents import ReadOptions
 from gpt.data.prepare import tokenised
 from gpt.data.sources import find_sources
 from gpt.data.token_file import TokenFile
 from gpt.errors import UserError
+from gpt.inference.added_tokens import count_added_ids
 from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.inference.loading import LoadedModel
 from gpt.inference.measurements import MeasurementCache, Measurements, test_key
@@ -76,6 +77,8 @@ def evaluate_model(
             if reading != ReadOptions():
                 raise UserError(f"{path} holds tokens. Drop the options for text, or use --start.")
             file = open_tokens(path, loaded.tokenizer, loaded.model.config.vocab_size)
+            added = count_added_ids(loaded.tokenizer, loaded.added_tokens)
+            check_ids(file, loaded.tokenizer, added)
             if run and not _was_tested_on(run, file):
                 raise UserError(
                     f"--like names a run that was not tested on {path}. Name its dataset."
@@ -105,7 +108,6 @@ def _token_file(sources: Sequence[str]) -> Path | None:
             if len(sources) > 1:
                 raise UserError(f"{path} is a dataset, and is measured by itself. Name it alone.")
             return path / VALIDATION_FILE if is_dataset else path
-        refuse_other_tokens(path)
     return None
 
 

@@ -8,7 +8,7 @@ import torch
 from gpt.config import Config
 from gpt.console import say
 from gpt.data.checksums import full_checksum
-from gpt.data.dataset import TokenData, check_held_out, is_there, refuse_other_tokens
+from gpt.data.dataset import TokenData, is_there, refuse_other_tokens
 from gpt.parts.provenance import Checkout
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.experiment import Experiment
@@ -102,7 +102,7 @@ class Preflight:
             for remark in check_branch(self.experiment, trunk):
                 say(remark)
         elif self.data:
-            check_held_out(self.data)
+            self.recipe.check_data(self.data)
 
     def code_change(self, folder: RunFolder, *, check_logits: bool = True) -> Change | None:
         if not (folder.report_file.exists() or folder.checkpoints() or self.recipe.trunk):

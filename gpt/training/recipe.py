@@ -8,8 +8,9 @@ from gpt.config import Config, ModelConfig, TrainConfig
 from gpt.config.choice import NETWORK_KINDS, PART_KEYS, Choice, chosen
 from gpt.config.loading import Setting, build_config, names_a_part, part_key
 from gpt.config.origin import came_with_a_model
-from gpt.data.dataset import TokenData, open_dataset
+from gpt.data.dataset import TokenData, check_held_out, check_ids, open_dataset
 from gpt.errors import UserError
+from gpt.inference.added_tokens import count_added_ids
 from gpt.inference.loading import LoadedModel, load_model
 from gpt.model.build import build_model, nudge
 from gpt.model.registry import factory_of, live_parts
@@ -55,6 +56,15 @@ class Recipe:
     def open_data(self, datasets: Path) -> TokenData:
         visits = self.start.visits if self.start else {}
         return open_dataset(self.config, datasets, Plan.of(self.config).tokens, visits)
+
+    def check_data(self, data: TokenData) -> None:
+        """For a new run. One that has begun is allowed to finish."""
+        tokenizer = self.config.data.tokenizer
+        added = count_added_ids(tokenizer, self.start.added_tokens if self.start else {})
+        tests = [test.file for test in (data.test, *data.test_sets.values()) if test]
+        for file in [*data.train, *tests]:
+            check_ids(file, tokenizer, added)
+        check_held_out(data)
 
     def initial_model(self) -> GPT:
         config = self.config

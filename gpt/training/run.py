@@ -10,7 +10,7 @@ import torch
 from gpt.config import Config
 from gpt.config.choice import PART_KEYS
 from gpt.config.loading import MIXTURE_KEY, Setting, build_config
-from gpt.data.dataset import TokenData, check_held_out, find_dataset, repeats
+from gpt.data.dataset import TokenData, find_dataset, repeats
 from gpt.errors import UserError
 from gpt.model.build import construct
 from gpt.parts.provenance import Checkout, checkout
@@ -86,7 +86,7 @@ def train(
         world.say(f"{folder.path} is finished, so nothing was changed.")
         return report
     if not any(world.gather(bool(folder.checkpoints()))) and not job.recipe.trunk:
-        check_held_out(job.data)
+        world.agree(lambda: job.recipe.check_data(job.data))
 
     last_step = job.plan.steps if stop_after is None else min(stop_after, job.plan.steps)
     with (
