@@ -73,7 +73,7 @@ def test_only_as_many_further_ids_pass_as_the_model_has_added_tokens():
 
 def test_a_models_added_tokens_may_be_in_its_data():
     train("parent", "--stop-after=0", model__vocab_size=258).ok()
-    gptlab("export", "parent", "--out", "chat").ok()
+    gptlab("export", "parent", "--out", "chat", "--allow-unfinished").ok()
     Path("chat/added_tokens.json").write_text('{"<user>": 257}')
     ids = np.array([*TEXT.encode()[:9000]])
     ids[::50] = 257
