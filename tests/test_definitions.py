@@ -28,6 +28,9 @@ def result(code):
     ("top", "value", "other"),
     [
         ("X = <>", "X", ""),
+        ("X = {0: {}}\ninner = X[0]\ninner[1] = <>", "X", ""),
+        ("X, Y = {}, {}\nfor each in (X, Y):\n    each[0] = <>", "X", ""),
+        ("import torch\nX = torch.zeros(())", "gpt.log_metric('x', X.add_(<>)) or X.item()", ""),
         ("X = 0\nX += <>", "X", ""),
         ("X = []\nfor n in range(3):\n    X.append(n * <>)", "X", ""),
         ("X = 0\ndef setup(n):\n    global X\n    X = n\nsetup(<>)", "X", ""),
@@ -53,7 +56,10 @@ def result(code):
 )
 def test_an_edit_that_changes_the_result_changes_the_identity(top, value, other):
     one, two = (
-        code_of(main=top.replace("<>", n) + PART.format(value), other=other.replace("<>", n))
+        code_of(
+            main=top.replace("<>", n) + PART.format(value.replace("<>", n)),
+            other=other.replace("<>", n),
+        )
         for n in "12"
     )
     assert result(one) != result(two)

@@ -142,6 +142,8 @@ class Read:
         ("", "(pathlib.Path(__file__).parent / 'rate.txt').read_text()", "rate.txt"),
         ("", "safetensors.torch.load_file('rate.safetensors')['rate']", "rate.safetensors"),
         ("RATE = os.environ.get('MY_RATE', 1)", "RATE", "$MY_RATE"),
+        ("ALL = dict(os.environ)", "ALL['LOW_RANK']", "$LOW_RANK"),
+        ("exec(open('elsewhere/rate_module.py').read())", "RATE", "rate_module.py"),
         ("import rate_module", "rate_module.RATE", "rate_module.py"),
     ],
 )
@@ -150,6 +152,7 @@ def test_what_a_part_reads_is_part_of_its_run(top, value, name, monkeypatch):
         Path("rate.txt").write_text(str(rate))
         save_file({"rate": torch.tensor(rate)}, "rate.safetensors")
         monkeypatch.setenv("MY_RATE", str(rate))
+        monkeypatch.setenv("LOW_RANK", str(rate))
         Path("elsewhere/rate_module.py").write_text(f"RATE = {rate}")
 
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -159,7 +162,8 @@ def test_what_a_part_reads_is_part_of_its_run(top, value, name, monkeypatch):
     set_rate(0.5)
     chosen = {"train__schedule": "{name: read, path: rate.txt}"}
     train("run", "--stop-after", 2, **chosen).ok()
-    Path("unused.txt").write_text("two")
+    if "exec" not in top:  # which may use anything in its file
+        Path("unused.txt").write_text("two")
     train("run", "--stop-after", 3, **chosen).ok()
     set_rate(0.25)
     train("run", **chosen).refused(name, "has changed")
@@ -249,6 +253,7 @@ def edit_gptlab(monkeypatch):
         ("training/optim/schedules.py", "math.cos(", "math.sin("),
         ("data/batches.py", "(step - 1)", "step"),
         ("data/permutation.py", "def shuffled(", "@reversed_order\ndef shuffled("),
+        ("model/__init__.py", '."""', '."""\nimport torch\ntorch.tanh = torch.sin'),
         ("model/inits.py", "tensor.normal_()", "tensor.uniform_()"),
         ("inference/held_out.py", "def loss_sums(", "@halved\ndef loss_sums("),
     ],

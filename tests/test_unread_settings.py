@@ -137,7 +137,7 @@ def test_a_study_refuses_it_too_and_lists_what_else_a_part_changes(started):
     arms = json.loads(Path("studies/s/study.json").read_text())["arms"]
     assert arms["a"]["side_effects"] == []
     assert [effect.partition(". If")[0] for effect in arms["b"]["side_effects"]] == [
-        "model.attention textbook does not read model.bias (True), model.drop_rate (0.1)",
+        "model.attention textbook ignores model.bias (True), model.drop_rate (0.1)",
         "model.attention textbook has no biases",
         "model.attention textbook gives Muon 4 matrices in place of 8",
         "the model has 64 fewer parameters",

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -32,6 +33,9 @@ ENTRY_POINTS = (
     "gpt.model.build.nudge",
     "gpt.training.loop.bursts.run_steps",
 )
+
+# Functions with such names act on something, even where their result is only assigned.
+ACTIONS = re.compile(r"^register_.*hook$|^set_|^patch|seed$")
 
 PartName = tuple[str, str]
 """A kind and a name."""
@@ -78,10 +82,7 @@ def reachable_definitions(
         module = reach.module(home)
         if module:
             reach.add_global(module, name)
-    for module in own_modules:
-        for statement in module.body:
-            if _has_side_effects(module, statement):
-                reach.add_statement(module, statement)
+    _add_side_effects(reach, own_modules)
     if not _add_parts(reach, own_modules, own_parts):
         for module in own_modules:  # the name is computed, so any statement may register it
             reach.add_module(module)
@@ -92,6 +93,10 @@ def reachable_definitions(
     for modules in (own_modules, our_modules):
         registered = {part for _, _, parts in _registrations(modules) for part in parts}
         _add_parts(reach, modules, {(kind, name) for kind, name in registered if name in words})
+
+    folders = {module.name.rpartition(".")[0] for module in reach.statements}
+    loaded = filter(None, [*reach.statements, *map(reach.module, sorted(folders - {"", "gpt"}))])
+    _add_side_effects(reach, list(loaded))
 
     reached = [module for module in reach.statements if module not in own_modules]
     imported = {name for module in own_modules for name in _imported_names(reach, module)}
@@ -140,6 +145,13 @@ def _add_parts(reach: Reach, modules: list[Module], wanted: Collection[PartName]
     return found >= set(wanted)
 
 
+def _add_side_effects(reach: Reach, modules: list[Module]) -> None:
+    for module in modules:
+        for statement in module.body:
+            if _has_side_effects(module, statement):
+                reach.add_statement(module, statement)
+
+
 def _has_side_effects(module: Module, statement: ast.stmt) -> bool:
     """Whether it may matter though nothing refers to it, as a patch to another module does."""
     if isinstance(statement, (*DEFINITIONS, ast.Assert)):
@@ -148,6 +160,8 @@ def _has_side_effects(module: Module, statement: ast.stmt) -> bool:
         return False
     if isinstance(statement, ast.Expr) and called_name(statement.value) in (None, "print"):
         return False
+    if any(ACTIONS.search(called_name(node) or "") for node in ast.walk(statement)):
+        return True
     changed = set(changed_names(statement))
     if changed - module.writers.keys():
         return True

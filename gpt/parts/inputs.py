@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -21,10 +22,13 @@ from gpt.parts.definitions import Definitions
 from gpt.parts.syntax import strings_in, without_docstrings_and_metrics
 
 INSTALLED = (sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
-# Compiled libraries open these, which Python does not notice. So they are found by their names.
-NATIVE_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".json", ".model")
-# These differ between the processes of one run, or say nothing about its result.
-LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_", "CUDA_", "SLURM_", "OMP_", "HOME", "TOKEN")
+# Compiled libraries and importlib open these in ways that we do not see, so their names count.
+NAMED_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".json", ".model", ".py")
+# These differ between the processes of one run, or are secrets with no say in its result.
+IGNORED_VARIABLES = re.compile(
+    r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|CUDA_VISIBLE_DEVICES|SLURM_.*"
+    r"|OMP_NUM_THREADS|HOME|HF_TOKEN|.*_API_KEY"
+)
 
 Line = tuple[str, int]
 """A module of the user's, and a line in it."""
@@ -47,6 +51,7 @@ def input_checksums(code: Code, definitions: Definitions, words: Iterable[str]) 
         *_files_named(code, words),
         *_outside_modules(definitions.outside_imports),
     }
+    paths -= {Path(origin).absolute() for origin in code.origins.values()}
     names = [*sorted(map(str, paths)), *sorted(_variables(definitions))]
     return {name: input_checksum(name) for name in names}
 
@@ -101,13 +106,15 @@ def _note_opened_file(event: str, arguments: tuple[Any, ...]) -> None:
     path = Path(os.fsdecode(arguments[0])).absolute()
     if package and arguments[2] & (os.O_WRONLY | os.O_RDWR):
         _written.add(path)
-    elif package and not _is_installed(path) and path.suffix != ".py":
+    elif package and not _is_installed(path):
         _reads[package].add((path, tuple(lines)))
 
 
 def _works_for_itself(module: str) -> bool:
-    """Imports and torch's compiler open files that are no data of the user's."""
-    return module.startswith(("importlib._bootstrap", "torch._dynamo", "torch._inductor"))
+    """Imports, tracebacks and torch's compiler open files that are no data of the user's."""
+    return module.startswith(
+        ("importlib._bootstrap", "linecache.", "torch._dynamo", "torch._inductor")
+    )
 
 
 def _is_installed(path: Path) -> bool:
@@ -118,7 +125,7 @@ def _is_installed(path: Path) -> bool:
 def _files_named(code: Code, words: Collection[str]) -> Iterator[Path]:
     folders = {Path(), *(Path(origin).parent for origin in code.origins.values())}
     for word in words:
-        if word.lower().endswith(NATIVE_SUFFIXES):
+        if word.lower().endswith(NAMED_SUFFIXES):
             paths = ((folder / os.path.expanduser(word)).absolute() for folder in folders)  # noqa: PTH111
             yield from (path for path in paths if os.path.isfile(path) and path not in _written)  # noqa: PTH113
 
@@ -141,14 +148,13 @@ def _outside_modules(names: Collection[str]) -> set[Path]:
 
 
 def _variables(definitions: Definitions) -> set[str]:
-    names = set()
-    for tree in definitions.own_trees():
-        for node in ast.walk(tree):
-            match node:
-                case (
-                    ast.Call(func=source, args=[ast.Constant(str(name)), *_])
-                    | ast.Subscript(source, ast.Constant(str(name)), ast.Load())
-                    | ast.Compare(ast.Constant(str(name)), comparators=[source])
-                ) if ast.unparse(source).endswith(("environ", "environ.get", "getenv")):
-                    names.add(name)
-    return {f"${name}" for name in names if not any(word in name for word in LAUNCH_VARIABLES)}
+    """Any string near a use of the environment may name a variable, or start the names of some."""
+    names: set[str] = set()
+    trees = list(definitions.own_trees())
+    users = [tree for tree in trees if re.search(r"\b(environ|getenv)\b", ast.unparse(tree))]
+    for tree in trees if users else ():
+        names |= {word for word in strings_in(tree) if tree in users or word.isupper()}
+    prefixes = tuple(name for name in names if name.isupper() and name.endswith("_"))
+    names |= {name for name in os.environ if name.startswith(prefixes)}
+    names = {name for name in names if name.isidentifier() and name != "_"}
+    return {f"${name}" for name in names if not IGNORED_VARIABLES.fullmatch(name)}

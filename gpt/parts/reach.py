@@ -111,6 +111,7 @@ def _writers(module: Module, name: str) -> Iterator[ast.stmt]:
     yield from module.writers.get(name, [])
     if name not in module.writers:
         return
+    yield from _changes_through_aliases(module, name)
     setters = {
         definition.name
         for definition in module.body
@@ -123,6 +124,17 @@ def _writers(module: Module, name: str) -> Iterator[ast.stmt]:
         names = {getattr(node, "id", None) for part in parts for node in ast.walk(part)}
         if names & setters:
             yield statement
+
+
+def _changes_through_aliases(module: Module, name: str) -> Iterator[ast.stmt]:
+    """Such as the second of `inner = TABLE["a"]` and `inner["b"] = 1`."""
+    aliases = {name}
+    for statement in module.body:
+        if not isinstance(statement, DEFINITIONS):
+            if any(used in aliases for used, _ in references(statement)):
+                aliases.update(bound_names(statement))
+            if aliases.intersection(changed_names(statement)):
+                yield statement
 
 
 @functools.lru_cache(2**12)

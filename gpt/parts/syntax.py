@@ -1,6 +1,7 @@
 """Remove from a syntax tree what has no effect on a run, and recognise registrations in it."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -68,13 +69,19 @@ def _is_docstring(statement: ast.stmt) -> bool:
 
 
 def _only_logs(statement: ast.stmt) -> bool:
-    """A call of `log_metric`, or a block that holds nothing else. A `:=` in it does more."""
+    """A call of `log_metric`, or a block that holds nothing else. Its arguments may do more."""
     if isinstance(statement, ast.If | ast.For | ast.With):
         inner = [*statement.body, *getattr(statement, "orelse", [])]
         logs = all(map(_only_logs, inner))
     else:
         logs = isinstance(statement, ast.Expr) and called_name(statement.value) == "log_metric"
-    return logs and not any(isinstance(node, ast.NamedExpr) for node in ast.walk(statement))
+    return logs and not any(map(_has_an_effect, ast.walk(statement)))
+
+
+def _has_an_effect(node: ast.AST) -> bool:
+    """It assigns, works in place, or draws random numbers."""
+    name = called_name(node) or ""
+    return isinstance(node, ast.NamedExpr) or bool(re.search(r"[a-z]_$|^rand|dropout", name))
 
 
 def _names(statement: ast.stmt, word: str) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpt.config import Config
 from gpt.config.choice import NETWORK_KINDS, PART_KEYS
 from gpt.model.build import build_model, follows_init
-from gpt.model.registry import factory_of, is_ours
+from gpt.model.registry import REGISTRY, factory_of, is_ours
 from gpt.model.roles import Role, roles
 from gpt.model.size import count_parameters
 from gpt.parts.definitions import reachable_definitions
@@ -17,7 +17,8 @@ from gpt.parts.provenance import PACKAGE
 from gpt.parts.syntax import strings_in
 from gpt.study.trials import Cell
 from gpt.training.optim.groups import count_matrices
-from gpt.training.unread_settings import DEFAULTS, READERS, value_of
+from gpt.training.unread_settings import DEFAULTS, READERS, ignored_settings, value_of
+from gpt.training.vetting import ALONE, optimizers_group
 
 # A part may ignore these without stopping the run, since something else reads them.
 SHARED_SETTINGS = {"model.n_heads": ("attention",), "model.drop_rate": ("attention", "block")}
@@ -44,10 +45,12 @@ class Weights(NamedTuple):
 
 def side_effects(arm: Cell, baseline: Cell) -> list[str]:
     ours, theirs = arm.config, baseline.config
-    replaced = [kind for kind in PART_KEYS if str(ours.choices[kind]) != str(theirs.choices[kind])]
+    replaced = [kind for kind in PART_KEYS if _identity(kind, ours) != _identity(kind, theirs)]
     effects = []
     for kind in replaced:
         part = f"{PART_KEYS[kind]} {ours.choices[kind]}"
+        if ours.choices[kind] in REGISTRY[kind] and not is_ours(kind, ours.choices[kind]):
+            effects.append(f"{part} is the user's own, and not the shipped part of that name")
         effects += [f"{part} {effect}" for effect in _of_settings(kind, arm, baseline)]
         if kind in NETWORK_KINDS and ours.model.n_layers == theirs.model.n_layers:
             effects += [f"{part} {effect}" for effect in _of_weights(kind, ours, theirs)]
@@ -59,15 +62,26 @@ def side_effects(arm: Cell, baseline: Cell) -> list[str]:
     return effects
 
 
+def _identity(kind: str, config: Config) -> object:
+    """Two arms may each import a part of one name."""
+    choice = config.choices[kind]
+    code = getattr(getattr(factory_of(kind, choice), "__init__", None), "__code__", None)
+    return str(choice), is_ours(kind, choice), code and code.co_filename
+
+
 def _of_settings(kind: str, arm: Cell, baseline: Cell) -> Iterator[str]:
     lost = _settings_read(kind, baseline) - _settings_read(kind, arm)
+    if not is_ours(kind, arm.config.choices[kind]):
+        with optimizers_group(arm.config, ALONE):
+            ignored = ignored_settings(arm.config, ALONE)
+        lost |= {key for key in ignored if kind in READERS[key].kinds}
     # A switch that is off, as it is by default, asks for nothing.
     values = {key: value_of(arm.config, key) for key in sorted(lost)}
     asked = [
         k for k, v in values.items() if v != value_of(DEFAULTS, k) or v not in (None, 0, "pre")
     ]
     if asked:
-        yield "does not read " + ", ".join(f"{key} ({values[key]})" for key in asked)
+        yield "ignores " + ", ".join(f"{key} ({values[key]})" for key in asked)
     own, theirs = arm.config.choices[kind].options, baseline.config.choices[kind].options
     dropped = [name for name in theirs if name not in own]
     if dropped:

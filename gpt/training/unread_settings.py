@@ -57,21 +57,28 @@ READERS = {
 DEFAULTS = Config()
 
 
-def check_own_parts(config: Config, code: Code, world: World) -> None:
-    """A setting is dropped if the user's code never names it, and its default gives the same run.
+def ignored_settings(config: Config, world: World) -> dict[str, list[str]]:
+    """Those whose defaults would give the same run, with the user's parts that are to blame.
 
     Every rank has to call it.
     """
-    own = own_kinds(config)
-    named = settings_named_in(definitions_of(config, code).own_trees()) if own else set()
-    unread, blamed = [], set()
+    own, ignored = own_kinds(config), {}
     for key, readers in READERS.items():
-        kinds = [kind for kind in readers.kinds if kind in own]
-        is_named = key.partition(".")[2] in named
-        if kinds and _is_set(config, key) and not is_named and not _matters(config, key, world):
-            unread.append(key)
-            blamed |= {f"{PART_KEYS[kind]} {config.choices[kind]}" for kind in kinds}
+        parts = [f"{PART_KEYS[k]} {config.choices[k]}" for k in readers.kinds if k in own]
+        if parts and _is_set(config, key) and not _matters(config, key, world):
+            ignored[key] = parts
+    return ignored
+
+
+def check_own_parts(config: Config, code: Code, world: World) -> None:
+    """A setting that the user's code does read may matter only later than a trial can tell."""
+    ignored = ignored_settings(config, world)
+    named = settings_named_in(definitions_of(config, code).own_trees()) if ignored else set()
+    unread = [key for key in ignored if key.partition(".")[2] not in named]
+    for key in ignored.keys() - unread:
+        world.say(f"{' and '.join(ignored[key])} reads {key}, but a trial shows no effect of it.")
     if unread:
+        blamed = {part for key in unread for part in ignored[key]}
         values = ", ".join(f"{key} is {_shown(value_of(config, key))}" for key in unread)
         defaults = ", ".join(f"{key}: {_shown(value_of(DEFAULTS, key))}" for key in unread)
         them = "it" if len(unread) == 1 else "them"
