@@ -21,7 +21,7 @@ from measure import gptlab
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from gpt import files
-from gpt.data.readers.file import zstd
+from gpt.data.prepare.readers.file import zstd
 from gpt.data.tokenizer import END_OF_TEXT, load_tokenizer
 
 DOCUMENT_CHARACTERS = 4000  # about a web page

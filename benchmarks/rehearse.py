@@ -42,7 +42,7 @@ def rehearse(name: str, overrides: tuple[str, ...], ranks: int, gpu: str, as_jso
     if not null_gpu.is_active():
         variables = os.environ | null_gpu.environment(gpu, OWN_GPU + 1)
         os.execve(sys.executable, [sys.executable, *sys.argv], variables)
-    from gpt.training.recipe import Resolver
+    from gpt.training.spec import Resolver
 
     counts = count_step(Resolver().resolve(settings).config, ranks)
     if as_json:
@@ -61,7 +61,7 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
     from gpt.training.devices.device import open_device
     from gpt.training.devices.microbatch import rank_share
     from gpt.training.devices.world import World
-    from gpt.training.loop.step import Trainer, explain_failures
+    from gpt.training.trainer import Trainer, explain_failures
 
     rank_share(config.train, ranks)
     device = open_device(config.train, OWN_GPU)

@@ -14,10 +14,9 @@ from measure import gptlab
 import gpt
 from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import token_writer
-from gpt.training import ending
-from gpt.training.loop import bursts
-from gpt.training.loop.step import Trainer
-from gpt.training.saving.tracking import LeadTracker
+from gpt.training import bursts, ending
+from gpt.training.loggers.console import LeadTracker
+from gpt.training.trainer import Trainer
 
 SECONDS: Counter[str] = Counter()
 

@@ -16,7 +16,7 @@ from gpt.config.loading import (
     tree_settings,
 )
 from gpt.config.shipped import STUDIES, name_of
-from gpt.data.documents import ReadOptions
+from gpt.data.prepare.documents import ReadOptions
 from gpt.errors import UserError
 from gpt.files import check_name
 from gpt.inference.loading import LoadedModel, load_model
@@ -30,7 +30,7 @@ from gpt.training import run
 from gpt.training.devices.global_settings import own_settings
 from gpt.training.devices.world import join_world
 from gpt.training.evaluate import Evaluation, evaluate_model
-from gpt.training.loop.signals import passing_signals_on
+from gpt.training.signals import passing_signals_on
 
 Location = str | Path
 Overrides = Mapping[str, Any] | Iterable[str] | None

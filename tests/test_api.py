@@ -18,7 +18,7 @@ from support.runs import assert_same_run, report, train
 
 import gpt
 from gpt.model.registry import USERS_PARTS
-from gpt.training.loop.step import Trainer
+from gpt.training.trainer import Trainer
 
 IMPORTS = "import gpt, torch\nfrom torch import nn\nx = torch.ones(3)\nPOWER = 3"
 CELL = """

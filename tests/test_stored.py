@@ -43,7 +43,7 @@ def test_a_stored_run_opens_and_carries_on_as_a_new_one_would(name, monkeypatch)
     command = ("train", STORED / name / "config.yaml", "datasets", "--trust-code", "--run-dir")
     gptlab(*command, "stored").ok()
     # The first stored run was tested on its training file, which a new one may not be.
-    monkeypatch.setattr("gpt.training.recipe.check_held_out", lambda data: None)
+    monkeypatch.setattr("gpt.training.spec.check_held_out", lambda data: None)
     gptlab(*command, "new").ok()
     assert report("stored")["resumed"]
     assert metrics("stored", "loss")[: len(earlier)] == earlier

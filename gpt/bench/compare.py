@@ -25,9 +25,9 @@ from gpt.parts.importer import run_code
 from gpt.training.devices.cpu import has_bf16
 from gpt.training.devices.device import choose_device
 from gpt.training.devices.microbatch import even_sizes, rank_share
+from gpt.training.part_checks import check_parts
 from gpt.training.rates import remember_rate
-from gpt.training.recipe import Recipe, Resolver
-from gpt.training.vetting import check_parts
+from gpt.training.spec import Resolver, RunSpec
 
 
 class Row(BaseModel):
@@ -123,7 +123,7 @@ def _by_name(override: str) -> str:
     return f"{key}.name={value}" if key in PART_KEYS.values() and "{" not in value else override
 
 
-def _sweep(sweep: str, base: Recipe, ranks: int) -> list[str]:
+def _sweep(sweep: str, base: RunSpec, ranks: int) -> list[str]:
     """KEY=A,B as overrides. A key alone stands for all its values, where they are few."""
     key, _, listed = (part.strip() for part in sweep.partition("="))
     share, imported = rank_share(base.config.train, ranks), run_code(base.code)

@@ -16,7 +16,7 @@ from gpt.model.layouts import gpt2_settings
 from gpt.model.loss import ALIGNMENT
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World
-from gpt.training.loop.step import without_all_reduce
+from gpt.training.trainer import without_all_reduce
 
 
 class TransformersObjective(nn.Module):

@@ -15,14 +15,14 @@ import torch
 from gpt.config import Config
 from gpt.errors import UserError
 from gpt.model.build import build_model
+from gpt.optim.schedule import Schedule
 from gpt.parts.code import Code
 from gpt.training.devices.cpu import has_bf16
 from gpt.training.devices.device import Device, open_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
 from gpt.training.devices.world import World, join_world
-from gpt.training.loop.step import OutOfMemoryError, Trainer, explain_failures
-from gpt.training.plan import Plan
-from gpt.training.recipe import bind_config
+from gpt.training.spec import bind_config
+from gpt.training.trainer import OutOfMemoryError, Trainer, explain_failures
 
 MIN_PRODUCTS = 3
 LR_FACTOR = 0.01  # as in early warm-up, where no model blows up on random tokens
@@ -87,7 +87,7 @@ def _serve(
     try:
         config = bind_config(config, code)
         with join_world(config.train) as world, explain_failures(config, world):
-            world = world.for_run(Plan.of(config))
+            world = world.for_run(Schedule.of(config))
             _take_turns(pipe, config, world, peer, trace)
     except UserError as error:
         pipe.send(error)

@@ -38,7 +38,7 @@ def _checked(name: str, overrides: tuple[str, ...], trust_code: bool) -> "Config
     if not config.imports and not any(choice.options for choice in config.choices.values()):
         return config  # without waiting for torch
 
-    from gpt.training.recipe import Resolver
+    from gpt.training.spec import Resolver
 
     resolved = Resolver(trust_code).resolve(settings).config
     return resolved.model_copy(update={"imports": config.imports})

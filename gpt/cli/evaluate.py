@@ -10,7 +10,7 @@ import click
 from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, json_option, trust_option
 from gpt.cli.models import MODEL_HELP, device_option
 from gpt.cli.reading import read_options, single_option
-from gpt.data.documents import ReadOptions
+from gpt.data.prepare.documents import ReadOptions
 from gpt.errors import UserError
 
 if TYPE_CHECKING:

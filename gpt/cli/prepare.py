@@ -7,7 +7,7 @@ import click
 
 from gpt.cli.common import FOLDER, Number, Whole, echo_fields
 from gpt.cli.reading import read_options
-from gpt.data.documents import ReadOptions
+from gpt.data.prepare.documents import ReadOptions
 from gpt.errors import UserError
 
 TOKENIZER = click.Choice(["gpt2", "bytes"], case_sensitive=False)
@@ -50,8 +50,8 @@ def prepare(
     A SOURCE is a text, JSON, CSV, Parquet or Arrow file (compressed or not), an archive, a folder,
     a glob, a Hub dataset, or - for standard input. The same command continues an interrupted job.
     """
-    from gpt.data.prepare import prepare
-    from gpt.data.sources import find_sources
+    from gpt.data.prepare.run import prepare
+    from gpt.data.prepare.sources import find_sources
     from gpt.data.tokenizer import load_tokenizer
 
     found, skipped = find_sources(sources, reading, out)
@@ -96,7 +96,7 @@ def convert(
     overwrite: bool,
 ) -> None:
     """Turn the token files of nanoGPT, llm.c or build-nanogpt into a dataset."""
-    from gpt.data.convert import convert
+    from gpt.data.prepare.convert import convert
 
     if stray:
         raise UserError(f"{stray[0]} belongs to no option. Put each glob in quotes.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from gpt.data.documents import ReadOptions
+from gpt.data.prepare.documents import ReadOptions
 from gpt.errors import UserError
 
 FORMATS = ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]

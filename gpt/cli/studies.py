@@ -19,7 +19,7 @@ from gpt.cli.common import (
     set_option,
     trust_option,
 )
-from gpt.training.loop.signals import outliving_the_terminal
+from gpt.training.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
     from gpt.study.tables import Section

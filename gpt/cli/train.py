@@ -22,7 +22,7 @@ from gpt.cli.common import (
     trust_option,
 )
 from gpt.files import check_name
-from gpt.training.loop.signals import outliving_the_terminal
+from gpt.training.signals import outliving_the_terminal
 
 if TYPE_CHECKING:
     from gpt.records.report import RunReport

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpt.config import Config
-from gpt.data.mixture import Indices, deal
+from gpt.data.mixture import Indices, interleave
 from gpt.data.permutation import shuffled
 from gpt.data.token_file import TokenFile
-from gpt.data.unseen import Unseen, Visit
+from gpt.data.unseen import ConsumedData, Unseen
 
 
 def batch_at(
@@ -16,7 +16,7 @@ def batch_at(
     files: Sequence[TokenFile],
     config: Config,
     rows: range,
-    visits: Sequence[Sequence[Visit]] = (),
+    visits: Sequence[Sequence[ConsumedData]] = (),
 ) -> Indices:
     """Some rows of the global batch of `step` (from 1), each of context length + 1 tokens.
 
@@ -25,7 +25,7 @@ def batch_at(
     length, weights = config.model.context_length, list(config.data.weights.values())
     positions = (step - 1) * config.train.batch_size + np.array(rows)
     batch = np.empty((len(rows), length + 1), np.int64)
-    for number, (file, (own, turns)) in enumerate(zip(files, deal(positions, weights))):
+    for number, (file, (own, turns)) in enumerate(zip(files, interleave(positions, weights))):
         unseen, whole = Unseen(len(file), visits[number] if visits else ()), Unseen(len(file))
         first = unseen.count(length)
         later, indices = np.divmod(turns - first, max(1, whole.count(length)))

@@ -16,7 +16,7 @@ from gpt.data.download import download, public_origin, remove_partials
 from gpt.data.mixture import Indices, counts
 from gpt.data.plausibility import check_plausible
 from gpt.data.token_file import CONVERT_HINT, TokenFile
-from gpt.data.unseen import Unseen, Visit
+from gpt.data.unseen import ConsumedData, Unseen
 from gpt.errors import UserError, check_format
 from gpt.hub_client import HUB_ID
 
@@ -43,7 +43,7 @@ class TokenData:
     fingerprints: dict[str, str]
     checksums: dict[str, str]
     hub_datasets: list[str]
-    visits: list[Sequence[Visit]]
+    visits: list[Sequence[ConsumedData]]
     """For each training file, what the model's earlier runs have read of it."""
 
     def batch(self, step: int, config: Config, rows: range) -> Indices:
@@ -56,7 +56,7 @@ def role(side: str, number: int) -> str:
 
 
 def open_dataset(
-    config: Config, datasets: Path, tokens_needed: int, visits: Mapping[str, Sequence[Visit]]
+    config: Config, datasets: Path, tokens_needed: int, visits: Mapping[str, Sequence[ConsumedData]]
 ) -> TokenData:
     """`visits` are by a training file's fingerprint."""
     data, length = config.data, config.model.context_length

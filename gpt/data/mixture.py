@@ -13,7 +13,7 @@ Count = TypeVar("Count", int, Indices)
 FINEST = 2**20  # a larger denominator could overflow, times a position
 
 
-def deal(positions: Indices, weights: Sequence[float]) -> Iterator[tuple[Indices, Indices]]:
+def interleave(positions: Indices, weights: Sequence[float]) -> Iterator[tuple[Indices, Indices]]:
     """For each dataset: which of the `positions` are its own, and its how-manieth those are.
 
     The first takes its share at even intervals, the second its share of what is left, and so on. So

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpt import files
 from gpt.config.schema import VOCAB_SIZES
-from gpt.data.pieces import cut
+from gpt.data.prepare.pieces import cut
 from gpt.errors import UserError
 from gpt.hub_client import hub_reason
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpt.data.mixture import Indices
 from gpt.data.permutation import shuffled
 
-Visit = tuple[int, str | None, int]
+ConsumedData = tuple[int, str | None, int]
 """A run's context length, the key of its order if it shuffled, and the sequences that it took."""
 
 
@@ -15,7 +15,7 @@ class Unseen:
     """Each visit took the first so many of what the ones before it had left, in its own order."""
 
     tokens: int
-    visits: Sequence[Visit] = ()
+    visits: Sequence[ConsumedData] = ()
 
     def count(self, length: int) -> int:
         if not self._was_shuffled:

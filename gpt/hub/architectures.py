@@ -57,9 +57,9 @@ def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
     config, weights = plain_twin(model)
     layer_norms = plain("handrolled_layernorm", "pytorch_layernorm")
     # Plain text stands for a part with any options.
-    if not misfits(config, norm_type=layer_norms, feed_forward=("gelu", "handrolled_gelu")):
+    if not mismatches(config, norm_type=layer_norms, feed_forward=("gelu", "handrolled_gelu")):
         yield _as_gpt2(*with_all_heads(config, weights))
-    if not misfits(
+    if not mismatches(
         config,
         norm_type=plain("handrolled_rmsnorm", "pytorch_rmsnorm"),
         positions=plain("rotary"),
@@ -77,7 +77,7 @@ def plain(*names: str) -> tuple[Choice, ...]:
     return tuple(map(Choice, names))
 
 
-def misfits(config: ModelConfig, **allowed: tuple[object, ...]) -> list[str]:
+def mismatches(config: ModelConfig, **allowed: tuple[object, ...]) -> list[str]:
     """The keys that lack an allowed value. For any other, a future one too, that is its default."""
     # A user's part may have the name of one of ours.
     own = [PART_KEYS[kind] for kind in NETWORK_KINDS if not is_ours(kind, chosen(config, kind))]

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
-from gpt.hub.architectures import misfits, plain
+from gpt.hub.architectures import mismatches, plain
 from gpt.model.layouts import Layout
 
 LAYER_NORMS = plain("handrolled_layernorm", "pytorch_layernorm")
@@ -69,8 +69,8 @@ FAMILIES = [
 
 
 def family_of(config: ModelConfig) -> Family:
-    nearest = min(FAMILIES, key=lambda family: len(misfits(config, **family.allowed)))
-    if keys := misfits(config, **nearest.allowed):
+    nearest = min(FAMILIES, key=lambda family: len(mismatches(config, **family.allowed)))
+    if keys := mismatches(config, **nearest.allowed):
         settings = config.model_dump(include=set(keys))
         named = ", ".join(f"model.{key}={value}" for key, value in settings.items())
         raise UserError(

@@ -21,12 +21,12 @@ from gpt.parts.binding import bind
 from gpt.parts.code import Code
 from gpt.parts.extract import extract
 from gpt.parts.importer import run_code
-from gpt.records.experiment import LOCAL_DATASET, LOCAL_MODEL, Experiment
 from gpt.records.identity import CodeChange
 from gpt.records.local_paths import LOCAL_PATH, is_path, paths_in, replace_paths
 from gpt.records.report import RunReport
+from gpt.records.run_record import LOCAL_DATASET, LOCAL_MODEL, RunRecord
 
-Record = TypeVar("Record", bound=Experiment)
+Record = TypeVar("Record", bound=RunRecord)
 
 
 def without_private(record: Record) -> Record:
@@ -68,7 +68,7 @@ def without_private(record: Record) -> Record:
     return record.model_copy(update=changes)
 
 
-def part_options(run: Experiment | None) -> dict[str, Any]:
+def part_options(run: RunRecord | None) -> dict[str, Any]:
     """Each option of the run's parts, whether it is set or is at its default."""
     if run is None:
         return {}
@@ -76,7 +76,7 @@ def part_options(run: Experiment | None) -> dict[str, Any]:
     return options | (run.code.options if run.code else {})
 
 
-def public_text(text: str, run: Experiment | None) -> str:
+def public_text(text: str, run: RunRecord | None) -> str:
     """For text in a part's code or state, where a slash is as likely to be in a metric's name."""
     if not is_path(text):
         return text
@@ -87,7 +87,7 @@ def public_text(text: str, run: Experiment | None) -> str:
     return LOCAL_PATH if is_of_an_option or is_absolute else text
 
 
-def public_code(parts: Code, run: Experiment | None) -> Code:
+def public_code(parts: Code, run: RunRecord | None) -> Code:
     """Extracted parts, without the paths that their defaults and constants spell out."""
     files = dict(parts.files)
     for name, source in parts.files.items():

@@ -10,13 +10,13 @@ from gpt.data.builtin import BUILTIN_DATASETS
 from gpt.hub.privacy import part_options
 from gpt.hub_client import HUB_ID
 from gpt.inference.loading import LoadedModel
+from gpt.optim.schedule import Schedule
 from gpt.parts.extract import PARTS_FILE
 from gpt.records.checkpoint import Manifest
 from gpt.records.code_folder import CODE_FOLDER, DIFF_FILE
-from gpt.records.experiment import LOCAL_MODEL
 from gpt.records.local_paths import LOCAL_PATH
 from gpt.records.metrics import StepMetrics
-from gpt.training.plan import Plan
+from gpt.records.run_record import LOCAL_MODEL
 
 RECIPE = "recipe.yaml"
 
@@ -26,13 +26,13 @@ def standalone_config(loaded: LoadedModel, run: Manifest, history: list[StepMetr
     has_own_schedule = run.code and "schedule" in run.code.own_kinds  # its code is not run here
     if not run.start or not run.start.is_branch or has_own_schedule:
         return run.config
-    plan = Plan.of(run.config.model_copy(update={"model": loaded.model.config}))
+    plan = Schedule.of(run.config.model_copy(update={"model": loaded.model.config}))
     if _had_these_rates(history, run.start.step or 0, plan):
         return run.config.updated(train={"branch_from": None})
     return run.config
 
 
-def _had_these_rates(history: list[StepMetrics], branch_step: int, plan: Plan) -> bool:
+def _had_these_rates(history: list[StepMetrics], branch_step: int, plan: Schedule) -> bool:
     """The rates are all that a branch may change about a step."""
     own = next((m for m in history[branch_step:] if plan.lr_factor(m.step)), None)
     if own is None:

@@ -17,7 +17,7 @@ from gpt.errors import UserError
 from gpt.inference.rivals import find_doubt
 from gpt.model.build import empty_model
 from gpt.model.layouts import BOOK, SHAPE_KEYS, Weights
-from gpt.model.weights import first_misfit
+from gpt.model.weights import first_mismatch
 
 CONFIG_FILE, WEIGHTS_FILE = "model.json", "model.safetensors"
 # The norm that we assume, by the names of its parameters.
@@ -172,7 +172,7 @@ def _check_assumptions(config: ModelConfig, weights: Weights, settings: dict[str
             if twin in weights:
                 weights.setdefault(name, weights[twin])
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-    if not unstated or first_misfit(shapes, empty_model(config).state_dict()):
+    if not unstated or first_mismatch(shapes, empty_model(config).state_dict()):
         return  # a misfit is refused when the model is put together
     if doubt := find_doubt(config, weights, unstated):
         statement = json.dumps({key: assumed[key] for key in doubt.keys})[1:-1]

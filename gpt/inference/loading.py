@@ -42,9 +42,9 @@ from gpt.records.checkpoint import (
 )
 from gpt.records.code_folder import CODE_FOLDER, PACKAGE_FILE
 from gpt.records.divergence import blown_up_since
-from gpt.records.experiment import LOCAL_MODEL, Experiment
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
+from gpt.records.run_record import LOCAL_MODEL, RunRecord
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ def changed_code(name: object, folder: Path, manifest: Manifest | None, code: Co
     )
 
 
-def own_code_advice(home: Path, run: Experiment, datasets: Path) -> str:
+def own_code_advice(home: Path, run: RunRecord, datasets: Path) -> str:
     """How to evaluate a run or a checkpoint with the source of gptlab that it has kept, if any."""
     package = home / CODE_FOLDER / PACKAGE_FILE
     if not package.is_file():

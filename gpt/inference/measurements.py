@@ -17,9 +17,9 @@ from gpt.errors import UserError
 from gpt.inference.loading import LoadedModel
 from gpt.model.weights import checksum
 from gpt.records import markdown
-from gpt.records.experiment import Experiment
 from gpt.records.report import FORMAT_VERSION, LAST_LINE
 from gpt.records.run_folder import RunFolder
+from gpt.records.run_record import RunRecord
 from gpt.records.scores import Score, merged
 
 
@@ -29,7 +29,7 @@ class Measurements(BaseModel):
     """By `test_key`."""
 
 
-def test_key(run: Experiment, start: int, tokens: int, precision: str) -> str:
+def test_key(run: RunRecord, start: int, tokens: int, precision: str) -> str:
     """For a slice of the run's validation file, at its context length."""
     file = run.checksums.get("validation") or run.fingerprints["validation"]
     return f"{file} {start} {tokens} {run.config.model.context_length} {precision}"

@@ -25,7 +25,7 @@ class Objective(nn.Module):
         """
         start_collecting()
         features, targets = self.model.features(batch[:, :-1]), batch[:, 1:].flatten()
-        if (factors := self.model.last_product(features)) is None:
+        if (factors := self.model.last_matmul(features)) is None:
             loss = scale * _unfused_losses(self.model, features, targets).sum()
         else:
             rows, head = factors[0].flatten(0, 1), factors[1]
@@ -45,7 +45,7 @@ def cross_entropies(model: GPT, batch: Tensor, dtype: torch.dtype) -> Tensor:
     targets = batch[:, 1:].flatten()
     with autocast(batch.device, dtype):
         features = model.features(batch[:, :-1])
-        if (factors := model.last_product(features)) is None:
+        if (factors := model.last_matmul(features)) is None:
             return _unfused_losses(model, features, targets)
     rows, head = factors[0].flatten(0, 1), factors[1]
     chunk = usual_chunk(batch.device, dtype)

@@ -53,7 +53,7 @@ def _fits(model: GPT, number: int, saved: NDArray[np.float64]) -> bool:
 
 def _logits_at(model: GPT, ids: Tensor, positions: list[int]) -> Tensor:
     features = model.features(ids)
-    if (factors := model.last_product(features)) is None:
+    if (factors := model.last_matmul(features)) is None:
         return model.logits(features)[0, positions]
     return model.cap(factors[0][0, positions] @ factors[1].T)
 

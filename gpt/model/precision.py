@@ -9,7 +9,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
+def matmul_dtype(x: Tensor) -> torch.dtype:
     """What a matrix product with `x` would be computed in."""
     return torch.get_autocast_dtype(x.device.type) if is_mixed(x) else x.dtype
 
@@ -23,7 +23,7 @@ def for_matmul(x: Tensor) -> Tensor:
 
     DDP cuts a compiled graph just before such a layer, and its input would cross the cut in fp32.
     """
-    return x.to(product_dtype(x))
+    return x.to(matmul_dtype(x))
 
 
 def widened(x: Tensor) -> Tensor:
@@ -32,4 +32,4 @@ def widened(x: Tensor) -> Tensor:
 
 def narrowed_to_bf16(x: Tensor) -> Tensor:
     """Never to fp16, whose range a residual stream can outgrow."""
-    return x.bfloat16() if product_dtype(x) == torch.bfloat16 else x
+    return x.bfloat16() if matmul_dtype(x) == torch.bfloat16 else x

@@ -127,7 +127,7 @@ class GPT(nn.Module):
             return self.cap(F.linear(features, cast(Tensor, self.token_embedding.weight)))
         return self.cap(self.head(features))
 
-    def last_product(self, features: Tensor) -> tuple[Tensor, Tensor] | None:
+    def last_matmul(self, features: Tensor) -> tuple[Tensor, Tensor] | None:
         """(B, T, R) and (V, R), whose product is the logits before their cap.
 
         The loss can then be fused with it. None if the head does not end in a linear layer.

@@ -111,7 +111,9 @@ def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
-def first_misfit(found: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor]) -> str | None:
+def first_mismatch(
+    found: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor]
+) -> str | None:
     """Describe a tensor that is missing, is left over, or has another shape."""
     wanted = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     for name in {**wanted, **found}:
@@ -124,9 +126,9 @@ def assemble(config: ModelConfig, seed: int, weights: Mapping[str, Tensor], orig
     """A model in evaluation mode that holds `weights`."""
     model = construct(config, seed)
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-    if misfit := first_misfit(shapes, model.state_dict()):
+    if mismatch := first_mismatch(shapes, model.state_dict()):
         raise UserError(
-            f"The weights of {origin} do not fit the model: {misfit}. Use the config and the code "
+            f"The weights of {origin} do not fit the model: {mismatch}. Use the config and the code "
             "that they were trained with."
         )
     model.load_state_dict(weights)

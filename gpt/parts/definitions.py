@@ -22,16 +22,17 @@ NOT_COUNTED = (
     "gpt/parts/",
     "gpt/records/",
     "gpt/training/devices/",
-    "gpt/training/saving/",
-    "gpt/training/loop/compile_check.py",
-    "gpt/training/loop/probes.py",
-    "gpt/training/loop/signals.py",
+    "gpt/training/checkpointing/",
+    "gpt/training/loggers/",
+    "gpt/training/compile_check.py",
+    "gpt/training/probes.py",
+    "gpt/training/signals.py",
 )
 # Where every run starts in the rest.
 ENTRY_POINTS = (
     "gpt.model.build.build_model",
     "gpt.model.build.nudge",
-    "gpt.training.loop.bursts.run_steps",
+    "gpt.training.bursts.run_steps",
 )
 
 # Functions with such names act on something, even where their result is only assigned.

@@ -20,11 +20,11 @@ from numpy.typing import NDArray
 
 from gpt import files
 from gpt.console import printable
-from gpt.records.experiment import Experiment
 from gpt.records.markdown import sealed
 from gpt.records.metrics import LayerProbe, StepMetrics
 from gpt.records.pictures import METADATA
 from gpt.records.report import RunReport
+from gpt.records.run_record import RunRecord
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -151,7 +151,7 @@ def draw_metric(
     path: Path,
     key: str,
     history: list[StepMetrics],
-    run: Experiment,
+    run: RunRecord,
     diverged_at: int | None = None,
 ) -> None:
     title, unit = METRICS[key]

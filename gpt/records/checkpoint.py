@@ -11,8 +11,8 @@ from gpt.config import TrainConfig
 from gpt.console import say
 from gpt.errors import first_line
 from gpt.records.code_folder import CODE_FOLDER, holds_only_ours
-from gpt.records.experiment import Experiment
 from gpt.records.run_folder import LINKS, MANIFEST_FILE, WEIGHTS_FILE, RunFolder, read_record
+from gpt.records.run_record import RunRecord
 
 FORMAT_VERSION = 4
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -20,7 +20,7 @@ METRICS_FILE = "metrics.jsonl"
 FILES = (WEIGHTS_FILE, OPTIMIZER_FILE, METRICS_FILE)
 
 
-class Manifest(Experiment):
+class Manifest(RunRecord):
     format: int = FORMAT_VERSION
     run_id: str
     step: int

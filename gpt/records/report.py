@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field, computed_field
 from gpt.config import Config
 from gpt.console import duration
 from gpt.records import markdown
-from gpt.records.experiment import Experiment
 from gpt.records.metrics import Measured, StepMetrics
+from gpt.records.run_record import RunRecord
 from gpt.records.scores import Score, score_table
 
 FORMAT_VERSION = 4
@@ -27,7 +27,7 @@ class Drawn(BaseModel):
     epochs: float
 
 
-class RunReport(Experiment):
+class RunReport(RunRecord):
     format: int = FORMAT_VERSION
     name: str
     status: Status

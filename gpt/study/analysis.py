@@ -4,17 +4,17 @@ import math
 import statistics
 from collections import Counter
 
+from gpt.optim.schedule import Schedule
 from gpt.study.definitions import arm_settings, describe_setup
 from gpt.study.design import Study
-from gpt.study.procedure import Standing, replay, tested_runs
+from gpt.study.procedure import ArmState, replay, tested_runs
 from gpt.study.results import ArmResult, GridPoint, Ratio, RungResult, RunResult, StudyResult
 from gpt.study.sequential import ALPHA
 from gpt.study.side_effects import side_effects
 from gpt.study.statistics import estimate, seeds_needed
 from gpt.study.trend import trend
-from gpt.study.trials import Cell, Outcome, Outcomes, Trial
+from gpt.study.trials import Outcome, Outcomes, Trial, Variant
 from gpt.study.tuning import changes_the_size
-from gpt.training.plan import Plan
 
 
 def analyse(study: Study, outcomes: Outcomes) -> StudyResult:
@@ -36,7 +36,7 @@ def analyse(study: Study, outcomes: Outcomes) -> StudyResult:
     )
 
 
-def _rung(study: Study, arms: dict[str, Standing], outcomes: Outcomes) -> RungResult:
+def _rung(study: Study, arms: dict[str, ArmState], outcomes: Outcomes) -> RungResult:
     baseline = arms[study.file.baseline]
     # Holm's correction has no need to count the arms that are known to differ.
     contenders = [s for s in arms.values() if s.is_compared and s is not baseline]
@@ -49,7 +49,7 @@ def _rung(study: Study, arms: dict[str, Standing], outcomes: Outcomes) -> RungRe
     reports = [run.report for s in arms.values() for run in tested_runs(s, outcomes) if run.report]
     return RungResult(
         arms=results,
-        flops=Plan.of(baseline.tuning.best.config).flops,
+        flops=Schedule.of(baseline.tuning.best.config).flops,
         setup=describe_setup(
             baseline.trials[0],
             tested_runs(baseline, outcomes)[0].report,
@@ -59,15 +59,15 @@ def _rung(study: Study, arms: dict[str, Standing], outcomes: Outcomes) -> RungRe
     )
 
 
-def _arm(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) -> ArmResult:
-    def point(cell: Cell) -> GridPoint:
+def _arm(study: Study, arm: ArmState, baseline: ArmState, outcomes: Outcomes) -> ArmResult:
+    def point(cell: Variant) -> GridPoint:
         runs = [_run(trial, outcomes.of(trial)) for trial in study.tuning_trials(cell)]
         is_chosen = cell is arm.tuning.best and arm.tuning.is_done
         loss = _mean_of_all(runs, "val_loss")
         return GridPoint(settings=cell.point, val_loss=loss, runs=runs, chosen=is_chosen)
 
     ours, theirs = tested_runs(arm, outcomes), tested_runs(baseline, outcomes)
-    runs, plan = list(map(_run, arm.trials, ours)), Plan.of(arm.tuning.best.config)
+    runs, plan = list(map(_run, arm.trials, ours)), Schedule.of(arm.tuning.best.config)
     pairs = [
         (a.report, b.report) for a, b in zip(ours, theirs) if a.status == b.status == "completed"
     ]
@@ -125,7 +125,7 @@ def _notes_on_code(runs: list[Outcome]) -> list[str]:
     ]
 
 
-def _notes_on_design(arm: Standing, baseline: Standing) -> list[str]:
+def _notes_on_design(arm: ArmState, baseline: ArmState) -> list[str]:
     notes = [f"{key} changed nothing in its grid" for key in arm.tuning.idle]
     notes += filter(None, [arm.doubt, arm.tuning.best.remark])
     if arm.verdict == "changed nothing":

@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 from gpt import console, files
 from gpt.errors import UserError
-from gpt.study.ledger import Ledger
-from gpt.study.procedure import Standing, replay
-from gpt.study.trials import Cell, Trial
+from gpt.optim.schedule import Schedule
+from gpt.study.procedure import ArmState, replay
+from gpt.study.trial_store import TrialStore
+from gpt.study.trials import Trial, Variant
 from gpt.study.trunks import differ_in_budget
 from gpt.study.tuning import most_new_points
 from gpt.training.dry_run import describe_disk
 from gpt.training.forecast import Forecast, Machine, cost_fields
-from gpt.training.plan import Plan
 from gpt.training.preflight import lacks_its_gpu
 
 FEWEST_PAIRS = 3  # from which a measured deviation is better than an assumed one
 
 
 class Task(NamedTuple):
-    cell: Cell
+    cell: Variant
     steps: int
     stage: tuple[str, int]
     """Runs of one stage can go side by side, and the next stage waits for them."""
@@ -35,15 +35,15 @@ class Task(NamedTuple):
 
 @dataclass
 class Work:
-    ledger: Ledger
-    rungs: dict[str, dict[str, Standing]]
+    store: TrialStore
+    rungs: dict[str, dict[str, ArmState]]
     tasks: list[Task] = field(default_factory=list)
     finished: int = 0
 
     @classmethod
-    def of(cls, ledger: Ledger) -> "Work":
-        study = ledger.study
-        work = cls(ledger, {n: replay(study, rung, ledger) for n, rung in study.rungs.items()})
+    def of(cls, store: TrialStore) -> "Work":
+        study = store.study
+        work = cls(store, {n: replay(study, rung, store) for n, rung in study.rungs.items()})
         for arms in work.rungs.values():
             for standing in arms.values():
                 work._add_arm(standing)
@@ -64,8 +64,8 @@ class Work:
         """The most bytes. A run needs room for one more checkpoint only while it is going."""
         lasting, passing = 0, []
         for task in self.least_and_most[-1]:
-            keep_steps = self.ledger.trunks.kept_steps(task.cell)
-            plan = Plan.of(task.cell.config)
+            keep_steps = self.store.trunks.kept_steps(task.cell)
+            plan = Schedule.of(task.cell.config)
             plan = replace(plan, train=plan.train.model_copy(update={"keep_steps": keep_steps}))
             first_step = plan.steps - task.steps
             at_the_end = plan.disk_needed(first_step, kept=task.checkpoints + 1)
@@ -77,10 +77,10 @@ class Work:
         total = _span([self.finished + len(tasks) for tasks in self.least_and_most])
         return f"{total} runs, of which {self.finished:,} are finished"
 
-    def _add_arm(self, standing: Standing) -> None:
-        study, tuning = self.ledger.study, standing.tuning
-        steps = Plan.of(tuning.best.config).steps
-        shared = self.ledger.trunks.shared_steps(tuning.best)
+    def _add_arm(self, standing: ArmState) -> None:
+        study, tuning = self.store.study, standing.tuning
+        steps = Schedule.of(tuning.best.config).steps
+        shared = self.store.trunks.shared_steps(tuning.best)
         for trial in tuning.trials:
             self._add(trial, ("grid", 0), is_sure=True)
         for number, points in enumerate(most_new_points(tuning.cells, tuning.extensions_left), 1):
@@ -96,9 +96,9 @@ class Work:
                 self.tasks.append(Task(tuning.best, steps, stage, is_sure, shared))
 
     def _add(self, trial: Trial, stage: tuple[str, int], is_sure: bool) -> None:
-        if self.ledger.of(trial).is_awaited:
-            steps = self.ledger.preflight(trial.cell).steps_left(trial.folder)
-            trunks = self.ledger.trunks
+        if self.store.of(trial).is_awaited:
+            steps = self.store.preflight(trial.cell).steps_left(trial.folder)
+            trunks = self.store.trunks
             checkpoints = len(trial.folder.checkpoints())
             can_share = not checkpoints and trunks.twins(trial)
             shared = trunks.shared_steps(trial.cell) if can_share else 0
@@ -107,12 +107,12 @@ class Work:
             self.finished += 1
 
 
-def check_room(ledger: Ledger, parallel: int) -> None:
+def check_room(store: TrialStore, parallel: int) -> None:
     """A dry run that lacks the study's GPUs is about another machine, and so about another disk."""
-    study = ledger.study
+    study = store.study
     if any(lacks_its_gpu(cell.config) for cell in study.cells):
         return
-    needed, free = Work.of(ledger).disk_needed(parallel), files.free_space(study.out)
+    needed, free = Work.of(store).disk_needed(parallel), files.free_space(study.out)
     if needed > free:
         raise UserError(
             f"The disk of {study.out} has {console.size(free)} free, and the study needs up to "
@@ -121,9 +121,9 @@ def check_room(ledger: Ledger, parallel: int) -> None:
         )
 
 
-def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[str, str]:
-    study, work = ledger.study, Work.of(ledger)
-    plan = functools.cache(lambda cell: Plan.of(cell.config))
+def describe_study(store: TrialStore, parallel: int, price: float | None) -> dict[str, str]:
+    study, work = store.study, Work.of(store)
+    plan = functools.cache(lambda cell: Schedule.of(cell.config))
     tokens = [sum(t.steps * plan(t.cell).tokens_per_step for t in ts) for ts in work.least_and_most]
     fields = {
         "Arms": ", ".join(next(iter(study.rungs.values()))),
@@ -138,16 +138,16 @@ def describe_study(ledger: Ledger, parallel: int, price: float | None) -> dict[s
     if work.tasks:
         fields |= _trunks(work) | _time(work, parallel, price)
     for rung, arms in work.rungs.items():
-        fields[f"Detects at {rung}" if rung else "Detects"] = _detects(ledger, arms)
-    if unchecked := dict.fromkeys(u for p in ledger.preflights.values() for u in p.unchecked):
+        fields[f"Detects at {rung}" if rung else "Detects"] = _detects(store, arms)
+    if unchecked := dict.fromkeys(u for p in store.preflights.values() for u in p.unchecked):
         fields["Not checked"] = "; ".join(unchecked)
     return fields
 
 
 def _trunks(work: Work) -> dict[str, str]:
-    study = work.ledger.study
+    study = work.store.study
     baselines = [rung[study.file.baseline][0] for rung in study.rungs.values()]
-    if any(map(work.ledger.trunks.shared_steps, baselines)):
+    if any(map(work.store.trunks.shared_steps, baselines)):
         return {"Trunks": "each rung branches from the one below, where their schedules part"}
     if any(starmap(differ_in_budget, pairwise(baselines))):
         return {"Trunks": "rungs could share steps, with warmup_hold_decay and train.warmup_steps"}
@@ -155,7 +155,7 @@ def _trunks(work: Work) -> dict[str, str]:
 
 
 def _time(work: Work, parallel: int, price: float | None) -> dict[str, str]:
-    ranks, configs = work.ledger.ranks, [cell.config for cell in work.ledger.study.cells]
+    ranks, configs = work.store.ranks, [cell.config for cell in work.store.study.cells]
     machines = [Machine.of(config, parallel * ranks) for config in configs]
     machine = next((machine for machine in machines if machine.gpu), machines[0])
 
@@ -191,8 +191,8 @@ def _side_by_side(runs: list[tuple[tuple[str, int], Forecast]], parallel: int) -
     return sum(map(max, places.values()))
 
 
-def _detects(ledger: Ledger, arms: dict[str, Standing]) -> str:
-    study = ledger.study
+def _detects(store: TrialStore, arms: dict[str, ArmState]) -> str:
+    study = store.study
     if study.looks.last == 1 or len(arms) == 1:
         return "nothing, as a verdict needs two arms and two seeds"
     found = [s.found for s in arms.values() if s.found and s.found.count >= FEWEST_PAIRS]

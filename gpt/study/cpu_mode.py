@@ -2,39 +2,39 @@
 
 from gpt.console import say
 from gpt.errors import UserError
+from gpt.optim.schedule import Schedule
 from gpt.parts.checks.bf16 import bf16_obstacle
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.report import RunReport
 from gpt.study.design import Study
-from gpt.study.ledger import Ledger
+from gpt.study.trial_store import TrialStore
 from gpt.training.devices import cpu
 from gpt.training.devices.cpu import CpuMode
-from gpt.training.plan import Plan
 
 
-def study_mode(ledger: Ledger, cores: int) -> CpuMode:
+def study_mode(store: TrialStore, cores: int) -> CpuMode:
     """What `auto` means for its runs on a CPU. Once it has begun, it keeps to that.
 
     `cores` are those that one run gets.
     """
-    folders = [trial.folder for trial in ledger.known_trials]
+    folders = [trial.folder for trial in store.known_trials]
     records = [folder.report() or newest_manifest(folder) for folder in folders]
     begun = [record for record in records if record]
 
     precisions = {run.precision for run in begun if run.config.train.precision == "auto"}
     if precisions == {"bf16"}:
         precision = "bf16"
-        _check_bf16_still_works(ledger.study)
+        _check_bf16_still_works(store.study)
     else:
-        precision = "fp32" if precisions else _fastest_precision(ledger.study)
+        precision = "fp32" if precisions else _fastest_precision(store.study)
 
     reports = [run for run in begun if isinstance(run, RunReport)]
     compiled = [report.compiled for report in reports if report.config.train.compile == "auto"]
-    return CpuMode(precision, any(compiled) if compiled else _compiling_pays(ledger.study, cores))
+    return CpuMode(precision, any(compiled) if compiled else _compiling_pays(store.study, cores))
 
 
 def _fastest_precision(study: Study) -> str:
-    precision = cpu.fastest_precision(Plan.of(cell.config) for cell in study.cells)
+    precision = cpu.fastest_precision(Schedule.of(cell.config) for cell in study.cells)
     obstacle = _obstacle(study) if precision == "bf16" else None
     if obstacle:
         say(f"The study runs in fp32, which is slower: {obstacle}.")
@@ -65,5 +65,5 @@ def _compiling_pays(study: Study, cores: int) -> bool:
         for cells in rung.values():
             tuning_runs = len(cells) * study.file.grid_seeds if len(cells) > 1 else 0
             runs = tuning_runs + study.looks.first
-            saved += cpu.seconds_saved_by_compiling(Plan.of(cells[0].config), cores, runs)
+            saved += cpu.seconds_saved_by_compiling(Schedule.of(cells[0].config), cores, runs)
     return saved > 0

@@ -5,16 +5,16 @@ from typing import Any
 from gpt.config import Config
 from gpt.config.loading import flatten
 from gpt.hub_client import is_hub_id
+from gpt.optim.schedule import Schedule
 from gpt.records.code_folder import CODE_FOLDER, DIFF_FILE
 from gpt.records.local_paths import replace_paths, shortened, shown_key
 from gpt.records.report import RunReport
-from gpt.study.trials import Cell, Trial
-from gpt.training.plan import Plan
+from gpt.study.trials import Trial, Variant
 
 PATH_KEYS = ("data.dataset", "data.test_sets", "train.init_from")
 
 
-def arm_settings(cell: Cell, baseline: Cell | None) -> dict[str, Any]:
+def arm_settings(cell: Variant, baseline: Variant | None) -> dict[str, Any]:
     """Those that are not the baseline's, or without one, not the defaults."""
     ours = _settings(cell.config) | _sources(cell)
     theirs = _settings(baseline.config) | _sources(baseline) if baseline else _settings(Config())
@@ -39,7 +39,7 @@ def _settings(config: Config) -> dict[str, Any]:
     return {shown_key(key): value for key, value in settings.items()}
 
 
-def _sources(cell: Cell) -> dict[str, str]:
+def _sources(cell: Variant) -> dict[str, str]:
     sources = dict(cell.recipe.code.checksums)
     if cell.recipe.start:
         sources["starting weights"] = cell.recipe.start.sha256
@@ -50,7 +50,7 @@ def describe_setup(
     trial: Trial, own: RunReport | None, reports: list[RunReport], test_set: str | None
 ) -> dict[str, str]:
     """`trial` is one of the baseline's, `own` its report, and `reports` are those of all arms."""
-    config, plan = trial.cell.config, Plan.of(trial.cell.config)
+    config, plan = trial.cell.config, Schedule.of(trial.cell.config)
     model, dataset = config.model, shown("data.dataset", config.model_dump()["data"]["dataset"])
     setup = {
         "Model": f"{plan.parameters:,} parameters: depth {model.n_layers}, width "

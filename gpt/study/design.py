@@ -8,17 +8,17 @@ from typing import Any
 from gpt.config.loading import Setting, build_config, file_settings, flatten, names_a_part, part_key
 from gpt.config.shipped import STUDIES, find
 from gpt.errors import UserError
+from gpt.optim.schedule import Schedule
 from gpt.records.local_paths import shown_key
 from gpt.study.definitions import shown
 from gpt.study.file import CONTROL, StudyFile, read_study_file
 from gpt.study.grid import LIST_KEYS, MAX_RUNS, TEST_SETS_KEY, Grid, meaning
 from gpt.study.results import read_result
-from gpt.study.sequential import Looks
-from gpt.study.trials import Cell, Trial
-from gpt.training.plan import Plan
-from gpt.training.recipe import Resolver
+from gpt.study.sequential import InterimAnalyses
+from gpt.study.trials import Trial, Variant
+from gpt.training.spec import Resolver
 
-Rung = dict[str, list[Cell]]
+Rung = dict[str, list[Variant]]
 """By arm, the points that its grid lists."""
 Spellings = dict[tuple[str, object], Any]
 """By key and value, how the study's folders spell a tuned value: 8e-3, or else 0.008."""
@@ -30,32 +30,32 @@ SHARED_BUDGET = "The baseline's budget"
 class Study:
     name: str
     file: StudyFile
-    looks: Looks
+    looks: InterimAnalyses
     rungs: dict[str, Rung]
     """From the least compute to the most. Without a ladder there is one, with an empty name."""
     overrides: dict[str, str]
     out: Path
     resolver: Resolver
     spellings: Spellings
-    _moved: dict[tuple[Cell, str, str], Cell | None] = field(default_factory=dict)
+    _moved: dict[tuple[Variant, str, str], Variant | None] = field(default_factory=dict)
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[Variant]:
         return [cell for rung in self.rungs.values() for cells in rung.values() for cell in cells]
 
     @property
-    def moved_cells(self) -> list[Cell]:
+    def moved_cells(self) -> list[Variant]:
         """Those that grids have been extended by, or might have been."""
         return list(filter(None, self._moved.values()))
 
-    def trials(self, cell: Cell, count: int | None = None) -> list[Trial]:
+    def trials(self, cell: Variant, count: int | None = None) -> list[Trial]:
         """With the first `count` of the seeds that are tested, or all."""
         return [Trial(cell, seed, self.out) for seed in self.file.seeds[:count]]
 
-    def tuning_trials(self, cell: Cell) -> list[Trial]:
+    def tuning_trials(self, cell: Variant) -> list[Trial]:
         return [Trial(cell, seed, self.out) for seed in self.file.tuning_seeds]
 
-    def moved(self, cell: Cell, key: str, value: str) -> Cell | None:
+    def moved(self, cell: Variant, key: str, value: str) -> Variant | None:
         """The cell with another value for a tuned key, if that is a valid one."""
         if (cell, key, value) not in self._moved:
             last = max(i for i, setting in enumerate(cell.settings) if setting.key == key)
@@ -102,7 +102,7 @@ def load_study(
         for rung, own in ladder.items()
     }
     grid.refuse_unused([*shared, *of_rungs, *overrides])
-    compute = {Plan.of(rung[file.baseline][0].config).flops: n for n, rung in rungs.items()}
+    compute = {Schedule.of(rung[file.baseline][0].config).flops: n for n, rung in rungs.items()}
     if len(compute) < len(rungs):
         raise UserError(
             f"{path}: two rungs take the same compute. Give each its own size or budget."
@@ -123,7 +123,7 @@ def _rung(
     grid: Grid,
     spellings: Spellings,
 ) -> Rung:
-    def cells(arm: str, shared: list[Setting], own: list[Setting]) -> list[Cell]:
+    def cells(arm: str, shared: list[Setting], own: list[Setting]) -> list[Variant]:
         names = [file.base, *(str(s.value) for s in [*shared, *own] if s.key == "extends")]
         base = file_settings(find(names[-1], named_in=path))
         shared, own = ([s for s in some if s.key != "extends"] for some in (shared, own))
@@ -132,7 +132,7 @@ def _rung(
             names = [*dict.fromkeys([*build_config(listed).data.test_sets, file.test_set])]
             own = [*own, Setting(TEST_SETS_KEY, names, str(path))]
         return [
-            Cell(
+            Variant(
                 rung, arm, _respelt(tuned, spellings), settings, recipe, _overruled_budget(settings)
             )
             for tuned, settings, recipe in grid.points(base, shared, own)
@@ -142,7 +142,7 @@ def _rung(
     budgets = [setting for setting in shared if setting.key == "train.tokens"]
     if not budgets or not _is_list(budgets[-1]):
         own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
-        budget = Plan.of(cells(file.baseline, shared, own)[0].config).budget
+        budget = Schedule.of(cells(file.baseline, shared, own)[0].config).budget
         shared = [*shared, Setting("train.tokens", budget, SHARED_BUDGET)]
     return {arm: cells(arm, shared, own) for arm, own in arms.items()}
 

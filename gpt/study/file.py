@@ -10,7 +10,7 @@ from gpt.config.loading import complaint
 from gpt.config.values import Count, Name, Positive, Section, Whole
 from gpt.config.yaml_file import read_yaml
 from gpt.errors import UserError, suggest
-from gpt.study.sequential import Looks
+from gpt.study.sequential import InterimAnalyses
 
 CONTROL = "rounding-control"
 FIRST_TUNING_SEED = 1001
@@ -48,7 +48,7 @@ class StudyFile(Section):
         return list(islice(unused, self.grid_seeds))
 
 
-def read_study_file(path: Path) -> tuple[StudyFile, Looks]:
+def read_study_file(path: Path) -> tuple[StudyFile, InterimAnalyses]:
     values = _known_keys(read_yaml(path), StudyFile, path)
     looks = None
     if isinstance(seeds := values.get("seeds"), dict):
@@ -69,7 +69,7 @@ def read_study_file(path: Path) -> tuple[StudyFile, Looks]:
         raise UserError(f"{path}: `control: true` adds the arm {CONTROL}. Rename yours.")
     if any(not name.strip() for name in [*file.arms, *(file.ladder or ())]):
         raise UserError(f"{path}: an arm or a rung has an empty name. Give it one.")
-    return file, looks or Looks(len(file.seeds), len(file.seeds))
+    return file, looks or InterimAnalyses(len(file.seeds), len(file.seeds))
 
 
 def _known_keys(
@@ -82,11 +82,11 @@ def _known_keys(
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _read_range(values: dict[str, Any], path: Path) -> Looks:
+def _read_range(values: dict[str, Any], path: Path) -> InterimAnalyses:
     try:
         seeds = SeedRange.model_validate(values)
     except ValidationError as error:
         raise UserError(f"{path}: seeds.{complaint(error)[1]}") from error
     if seeds.min > seeds.max:
         raise UserError(f"{path}: seeds.min ({seeds.min}) is above seeds.max. Lower it.")
-    return Looks(seeds.min, seeds.max)
+    return InterimAnalyses(seeds.min, seeds.max)

@@ -12,7 +12,7 @@ from gpt.errors import UserError, suggest
 from gpt.parts.binding import available
 from gpt.parts.importer import run_code
 from gpt.parts.options import Option, options_of, read_option
-from gpt.training.recipe import Recipe, Resolver
+from gpt.training.spec import Resolver, RunSpec
 
 MAX_RUNS = 2000
 TEST_SETS_KEY = "data.test_sets"
@@ -22,7 +22,7 @@ LIST_KEYS = (TEST_SETS_KEY, "train.keep_steps")
 class Point(NamedTuple):
     tuned: dict[str, Any]
     settings: list[Setting]
-    recipe: Recipe
+    recipe: RunSpec
 
 
 @dataclass

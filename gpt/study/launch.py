@@ -16,10 +16,10 @@ from gpt.config import Config
 from gpt.console import say
 from gpt.errors import UserError
 from gpt.records.run_folder import config_text
-from gpt.study.ledger import Ledger
+from gpt.study.trial_store import TrialStore
 from gpt.study.trials import Trial
 from gpt.subprocesses import environment_for_gptlab
-from gpt.training.loop.signals import SIDE_BY_SIDE
+from gpt.training.signals import SIDE_BY_SIDE
 
 # Without HUP in this list, torchrun keeps ignoring it, as the study does.
 TORCHRUN = [
@@ -54,7 +54,7 @@ def share_out(parallel: int, ranks: int, on_gpus: bool) -> list[dict[str, str]]:
 
 @dataclass
 class Launcher:
-    ledger: Ledger
+    store: TrialStore
     places: list[dict[str, str]]
     stop_requested: Callable[[], bool]
 
@@ -79,18 +79,18 @@ class Launcher:
             for _, process in running.values():
                 process.communicate()
         for trial, _ in running.values():
-            self.ledger.enter(trial, was_stopped=True)
+            self.store.enter(trial, was_stopped=True)
 
     def _start(self, trial: Trial, place: dict[str, str]) -> "subprocess.Popen[bytes]":
-        folder, ranks = trial.folder.path.absolute(), self.ledger.ranks
+        folder, ranks = trial.folder.path.absolute(), self.store.ranks
         folder.parent.mkdir(parents=True, exist_ok=True)
         files.write_whole(config := trial.config_file.absolute(), config_text(self._config(trial)))
         torchrun = [*TORCHRUN, f"--nproc_per_node={ranks}"] if ranks > 1 else []
-        train = ["-m", "gpt", "train", str(config), str(self.ledger.datasets.absolute())]
+        train = ["-m", "gpt", "train", str(config), str(self.store.datasets.absolute())]
         command = [sys.executable, *torchrun, *train, f"--run-dir={folder}"]
-        if self.ledger.study.resolver.trust_code:
+        if self.store.study.resolver.trust_code:
             command.append("--trust-code")
-        if self.ledger.accepted_changes:  # the ledger still refuses any other, once the run ends
+        if self.store.accepted_changes:  # the ledger still refuses any other, once the run ends
             command.append("--accept-code-change")
         environment = environment_for_gptlab() | place
         with trial.log_file.open("wb") as log:
@@ -103,14 +103,14 @@ class Launcher:
         cell, wandb = trial.cell, trial.cell.config.wandb
         names = {
             "name": ", ".join(filter(None, [wandb.name, trial.name])),
-            "group": wandb.group or ", ".join(filter(None, [self.ledger.study.name, cell.rung])),
+            "group": wandb.group or ", ".join(filter(None, [self.store.study.name, cell.rung])),
             "job_type": wandb.job_type or cell.arm[:WANDB_JOB_TYPE_LENGTH],
         }
-        trunk = self.ledger.trunks.branch_point(trial, self.ledger)
+        trunk = self.store.trunks.branch_point(trial, self.store)
         train = {
             "seed": trial.seed,
             "branch_from": trunk and str(trunk),
-            "keep_steps": self.ledger.trunks.kept_steps(cell),
+            "keep_steps": self.store.trunks.kept_steps(cell),
         }
         config = cell.config.updated(train=train, wandb=names if wandb.project else {})
         code = os.path.relpath(trial.code_folder.resolve(), trial.folder.path.parent.resolve())
@@ -119,7 +119,7 @@ class Launcher:
 
     def _outcome(self, trial: Trial, process: "subprocess.Popen[bytes]") -> str:
         process.communicate()  # which closes its pipe
-        outcome = self.ledger.enter(trial, was_stopped=self.stop_requested())
+        outcome = self.store.enter(trial, was_stopped=self.stop_requested())
         if outcome.test_loss is not None:
             return f"{trial.name}: test loss {outcome.test_loss:.4f}"
         if outcome.status != "crashed":

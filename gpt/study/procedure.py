@@ -13,7 +13,7 @@ from gpt.study.tuning import Tuning, tune
 
 
 @dataclass(eq=False)
-class Standing:
+class ArmState:
     """An arm as of its latest look."""
 
     tuning: Tuning
@@ -31,8 +31,8 @@ class Standing:
     """Whether it is among the comparisons that p-values are corrected for."""
 
 
-def replay(study: Study, rung: Rung, outcomes: Outcomes) -> dict[str, Standing]:
-    arms = {arm: Standing(tune(study, cells, outcomes), []) for arm, cells in rung.items()}
+def replay(study: Study, rung: Rung, outcomes: Outcomes) -> dict[str, ArmState]:
+    arms = {arm: ArmState(tune(study, cells, outcomes), []) for arm, cells in rung.items()}
     baseline = arms[study.file.baseline]
     others = [standing for standing in arms.values() if standing is not baseline]
     for count in study.looks.counts:
@@ -59,7 +59,7 @@ def replay(study: Study, rung: Rung, outcomes: Outcomes) -> dict[str, Standing]:
     return arms
 
 
-def needed(arms: dict[str, Standing]) -> list[Trial]:
+def needed(arms: dict[str, ArmState]) -> list[Trial]:
     """The runs that the decisions so far call for, finished or not.
 
     They go seed by seed, so that a study cut short is still paired, and drift falls on all arms.
@@ -69,18 +69,18 @@ def needed(arms: dict[str, Standing]) -> list[Trial]:
     return [*tuning, *(trial for _, trial in sorted(tested, key=lambda pair: pair[0]))]
 
 
-def tested_runs(standing: Standing, outcomes: Outcomes) -> list[Outcome]:
+def tested_runs(standing: ArmState, outcomes: Outcomes) -> list[Outcome]:
     is_chosen = standing.tuning.is_done
     return [outcomes.of(trial) if is_chosen else Outcome("pending") for trial in standing.trials]
 
 
-def _is_waiting(standing: Standing, outcomes: Outcomes) -> bool:
+def _is_waiting(standing: ArmState, outcomes: Outcomes) -> bool:
     """The other arms do not wait for one whose grid has crashed."""
     is_awaited = any(run.is_awaited for run in tested_runs(standing, outcomes))
     return is_awaited and not standing.tuning.has_crashed
 
 
-def _look(study: Study, arm: Standing, baseline: Standing, outcomes: Outcomes) -> None:
+def _look(study: Study, arm: ArmState, baseline: ArmState, outcomes: Outcomes) -> None:
     ours, theirs = tested_runs(arm, outcomes), tested_runs(baseline, outcomes)
     pairs = [(a, b) for a, b in zip(ours, theirs) if a.status == b.status == "completed"]
     differences = [(a.test_loss or 0) - (b.test_loss or 0) for a, b in pairs]
@@ -121,7 +121,7 @@ def _repeats(runs: list[Outcome]) -> bool:
     return len(set(losses)) < len(losses)
 
 
-def _flaw(standing: Standing, whose: str, outcomes: Outcomes) -> str | None:
+def _flaw(standing: ArmState, whose: str, outcomes: Outcomes) -> str | None:
     """What makes a comparison unfair, however many seeds it gets."""
     tuning, runs = standing.tuning, tested_runs(standing, outcomes)
     if tuning.has_crashed:

@@ -10,33 +10,33 @@ from gpt.study.cost import Work, check_room, describe_study
 from gpt.study.cpu_mode import study_mode
 from gpt.study.design import Study
 from gpt.study.launch import Launcher, share_out, threads_per_rank
-from gpt.study.ledger import Ledger
 from gpt.study.procedure import needed, replay
 from gpt.study.results import StudyResult, read_result
+from gpt.study.trial_store import TrialStore
 from gpt.study.trials import Trial
 from gpt.study.write_up import check_output, write_up
 from gpt.training.devices.device import choose_device
-from gpt.training.loop.signals import stop_requests
 from gpt.training.preflight import lacks_its_gpu
+from gpt.training.signals import stop_requests
 
 
 def run_study(
     study: Study, datasets: Path, ranks: int, parallel: int, accept_code_change: bool = False
 ) -> StudyResult:
-    ledger = Ledger(study, datasets, ranks, is_dry=False, accept_code_change=accept_code_change)
-    places = _check(ledger, parallel)
+    store = TrialStore(study, datasets, ranks, is_dry=False, accept_code_change=accept_code_change)
+    places = _check(store, parallel)
 
     def awaited() -> list[Trial]:
-        trials = (t for rung in study.rungs.values() for t in needed(replay(study, rung, ledger)))
-        return ledger.trunks.ready([trial for trial in trials if ledger.of(trial).is_awaited])
+        trials = (t for rung in study.rungs.values() for t in needed(replay(study, rung, store)))
+        return store.trunks.ready([trial for trial in trials if store.of(trial).is_awaited])
 
     busy = f"Another study is running in {study.out}. Wait for it, or choose another --out."
     with files.lock(study.out / ".lock", if_taken=busy), stop_requests() as stop:
-        say(Work.of(ledger).summary())
+        say(Work.of(store).summary())
         _keep_code(study)
-        Launcher(ledger, places, stop).run(awaited)
-        result = analyse(study, ledger)
-        result.accepted_changes = sorted(ledger.accepted_changes)
+        Launcher(store, places, stop).run(awaited)
+        result = analyse(study, store)
+        result.accepted_changes = sorted(store.accepted_changes)
         check_output(study)  # again, as hours may have passed
         write_up(result, study.out)
     return result
@@ -51,25 +51,25 @@ def dry_run(
     accept_code_change: bool = False,
 ) -> dict[str, str]:
     """The same checks, and then what is left to do."""
-    ledger = Ledger(study, datasets, ranks, is_dry=True, accept_code_change=accept_code_change)
-    _check(ledger, parallel)
-    return describe_study(ledger, parallel, price)
+    store = TrialStore(study, datasets, ranks, is_dry=True, accept_code_change=accept_code_change)
+    _check(store, parallel)
+    return describe_study(store, parallel, price)
 
 
-def _check(ledger: Ledger, parallel: int) -> list[dict[str, str]]:
+def _check(store: TrialStore, parallel: int) -> list[dict[str, str]]:
     """Returns the places for its runs."""
-    check_output(ledger.study)
-    _check_overrides(ledger.study)
-    earlier = read_result(ledger.study.out)
-    ledger.accepted_changes.update(earlier.accepted_changes if earlier else ())
-    ledger.check_all()
-    check_room(ledger, parallel)
-    configs = [cell.config for cell in ledger.study.cells if not lacks_its_gpu(cell.config)]
-    on_gpus = any(choose_device(config.train, ranks=ledger.ranks).is_cuda for config in configs)
-    places = share_out(parallel, ledger.ranks, on_gpus)
-    if on_gpus or not configs or not Work.of(ledger).tasks:
+    check_output(store.study)
+    _check_overrides(store.study)
+    earlier = read_result(store.study.out)
+    store.accepted_changes.update(earlier.accepted_changes if earlier else ())
+    store.check_all()
+    check_room(store, parallel)
+    configs = [cell.config for cell in store.study.cells if not lacks_its_gpu(cell.config)]
+    on_gpus = any(choose_device(config.train, ranks=store.ranks).is_cuda for config in configs)
+    places = share_out(parallel, store.ranks, on_gpus)
+    if on_gpus or not configs or not Work.of(store).tasks:
         return places
-    mode = study_mode(ledger, cores=ledger.ranks * threads_per_rank(parallel, ledger.ranks))
+    mode = study_mode(store, cores=store.ranks * threads_per_rank(parallel, store.ranks))
     return [place | mode.as_environment() for place in places]
 
 

@@ -24,7 +24,7 @@ Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Looks:
+class InterimAnalyses:
     """After each number of seeds from `first` to `last`. A fixed design has one look."""
 
     first: int
@@ -69,7 +69,7 @@ class Looks:
         return float(np.quantile(least, POWER))
 
 
-def _paths(looks: Looks, paths: int) -> Iterator[tuple[int, Floats, Floats]]:
+def _paths(looks: InterimAnalyses, paths: int) -> Iterator[tuple[int, Floats, Floats]]:
     """At each look: the number of values of pure noise, their mean, and its standard error."""
     random, (total, squares) = np.random.default_rng(0), np.zeros((2, paths))
     for count in range(1, looks.last + 1):
@@ -81,7 +81,7 @@ def _paths(looks: Looks, paths: int) -> Iterator[tuple[int, Floats, Floats]]:
 
 
 @functools.cache
-def _null_scores(looks: Looks) -> Floats:
+def _null_scores(looks: InterimAnalyses) -> Floats:
     """The highest weighted z score that each of many studies of pure noise reaches, in order."""
     highest, z = np.zeros(NULL_PATHS), np.linspace(0, 7, 281)
     for count, mean, error in _paths(looks, NULL_PATHS):

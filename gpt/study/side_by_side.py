@@ -15,7 +15,7 @@ from gpt.records import markdown
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.records.scores import Score
-from gpt.study import outsiders
+from gpt.study import external_models as external_models
 from gpt.study.curves import CURVE_TITLES, counted_history, draw_curves
 from gpt.study.results import read_result
 from gpt.study.tables import Section, verdict_sections
@@ -38,14 +38,16 @@ def compare(paths: list[Path], out: Path, datasets: Path, trust_code: bool) -> l
     check_page(out, list(CURVE_TITLES))
     if read_result(out):
         raise UserError(f"{out} holds a study's report. Choose another --out.")
-    models = list(dict.fromkeys(filter(outsiders.is_model, paths)))
+    models = list(dict.fromkeys(filter(external_models.is_model, paths)))
     groups, verdicts = _gather([path for path in paths if path not in models])
     reports = {name: list(map(_report, folders)) for name, folders in groups.items() if folders}
     rows = [_run_row(name, found) for name, found in reports.items()]
     like = next((row.test for row in rows if row.loss is not None), None)
     for path in models:
         name = _name(path, models, Path())
-        found = outsiders.measure(name, load_model(path, trust_code=trust_code), like, datasets)
+        found = external_models.measure(
+            name, load_model(path, trust_code=trust_code), like, datasets
+        )
         cells = {"Status": "model", "Tokens": f"{found.tokens:,}" if found.tokens else ""}
         rows.append(Row(name, cells, found.test_loss, like, found.scores))
 

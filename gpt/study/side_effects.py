@@ -11,14 +11,14 @@ from gpt.model.build import build_model, follows_init
 from gpt.model.registry import REGISTRY, factory_of, is_ours
 from gpt.model.roles import Role, roles
 from gpt.model.size import count_parameters
+from gpt.optim.groups import count_matrices
 from gpt.parts.definitions import reachable_definitions
-from gpt.parts.miniature import miniature
 from gpt.parts.provenance import PACKAGE
 from gpt.parts.syntax import strings_in
-from gpt.study.trials import Cell
-from gpt.training.optim.groups import count_matrices
+from gpt.parts.tiny_model import tiny_config
+from gpt.study.trials import Variant
+from gpt.training.part_checks import ALONE, optimizers_group
 from gpt.training.unread_settings import DEFAULTS, READERS, ignored_settings, value_of
-from gpt.training.vetting import ALONE, optimizers_group
 
 # A part may ignore these without stopping the run, since something else reads them.
 SHARED_SETTINGS = {"model.n_heads": ("attention",), "model.drop_rate": ("attention", "block")}
@@ -43,7 +43,7 @@ class Weights(NamedTuple):
     output_layers: int
 
 
-def side_effects(arm: Cell, baseline: Cell) -> list[str]:
+def side_effects(arm: Variant, baseline: Variant) -> list[str]:
     ours, theirs = arm.config, baseline.config
     replaced = [kind for kind in PART_KEYS if _identity(kind, ours) != _identity(kind, theirs)]
     effects = []
@@ -69,7 +69,7 @@ def _identity(kind: str, config: Config) -> object:
     return str(choice), is_ours(kind, choice), code and code.co_filename
 
 
-def _of_settings(kind: str, arm: Cell, baseline: Cell) -> Iterator[str]:
+def _of_settings(kind: str, arm: Variant, baseline: Variant) -> Iterator[str]:
     lost = _settings_read(kind, baseline) - _settings_read(kind, arm)
     if not is_ours(kind, arm.config.choices[kind]):
         with optimizers_group(arm.config, ALONE):
@@ -88,7 +88,7 @@ def _of_settings(kind: str, arm: Cell, baseline: Cell) -> Iterator[str]:
         yield f"goes without the baseline's options: {', '.join(dropped)}"
 
 
-def _settings_read(kind: str, cell: Cell) -> set[str]:
+def _settings_read(kind: str, cell: Variant) -> set[str]:
     """Those that the part's source names, with its base classes', or that it makes a part from."""
     choice = cell.config.choices[kind]
     part = [(kind, str(choice))]
@@ -138,7 +138,7 @@ def _weights(kind: str, config: Config) -> Weights:
     def is_in_part(role: Role) -> bool:
         return role.kind == kind or (kind == "block" and role.name.startswith("blocks."))
 
-    found = list(filter(is_in_part, roles(build_model(miniature(config.model), 0))))
+    found = list(filter(is_in_part, roles(build_model(tiny_config(config.model), 0))))
     matrices = [role for role in found if role.is_matrix]
     return Weights(
         biases=sum(role.is_bias for role in found),

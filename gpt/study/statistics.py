@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
-from gpt.study.sequential import ALPHA, POWER, Looks
+from gpt.study.sequential import ALPHA, POWER, InterimAnalyses
 
 MAX_SEEDS = 1000
 
@@ -23,13 +23,13 @@ class Estimate:
     count: int
 
 
-def estimate(differences: Sequence[float], looks: Looks | None = None) -> Estimate:
+def estimate(differences: Sequence[float], looks: InterimAnalyses | None = None) -> Estimate:
     """The mean of two or more differences, with its 95% t interval and two-sided p-value."""
     mean, deviation = float(np.mean(differences)), float(np.std(differences, ddof=1))
     count = len(differences)
     if deviation == 0:  # as between two arms that compute the very same
         return Estimate(mean, (mean, mean), float(mean == 0), 0, count)
-    error, looks = deviation / count**0.5, looks or Looks(count, count)
+    error, looks = deviation / count**0.5, looks or InterimAnalyses(count, count)
     reach, p_value = looks.critical_t(count) * error, looks.p_value(mean / error, count)
     return Estimate(mean, (mean - reach, mean + reach), p_value, deviation, count)
 
@@ -59,7 +59,7 @@ def seeds_needed(found: Estimate, margin: float, comparisons: int) -> int | None
 
 def _chance(found: Estimate, margin: float, comparisons: int, count: int) -> float:
     """Averaged over the spreads that `count` seeds may show."""
-    looks, error = Looks(count, count), found.deviation / count**0.5
+    looks, error = InterimAnalyses(count, count), found.deviation / count**0.5
     shown = error * np.sqrt(special.chdtri(count - 1, (np.arange(100) + 0.5) / 100) / (count - 1))
     # A mean is undecided between these two sizes, on either side of zero.
     high = looks.critical_t(count, ALPHA / comparisons) * shown

@@ -13,14 +13,14 @@ from gpt.records.code_folder import CODE_FOLDER
 from gpt.records.local_paths import distinct_name, replace_paths, shown_key
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
-from gpt.training.recipe import Recipe
+from gpt.training.spec import RunSpec
 
 # A run that skips more of its steps has not had the budget that the others have.
 MOST_SKIPPED = 0.05
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class Variant:
     """An arm at one rung of the ladder, and at one point of its grid."""
 
     rung: str
@@ -28,7 +28,7 @@ class Cell:
     arm: str
     tuned: dict[str, Any]
     settings: list[Setting]
-    recipe: Recipe
+    recipe: RunSpec
     remark: str | None = None
 
     @property
@@ -53,7 +53,7 @@ class Cell:
 class Trial:
     """One run of a study."""
 
-    cell: Cell
+    cell: Variant
     seed: int
     out: Path = field(compare=False)
 
@@ -105,7 +105,7 @@ class Outcomes(Protocol):
 
     def of(self, trial: Trial) -> Outcome: ...
 
-    def can_run(self, cell: Cell) -> bool: ...
+    def can_run(self, cell: Variant) -> bool: ...
 
 
 def rung_folder(rung: str) -> Path:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from gpt.config import Config
 from gpt.config.schema import SCHEDULE_KEYS
+from gpt.optim.schedule import Schedule
 from gpt.records.checkpoint import manifests, newest_manifest
 from gpt.study.design import Study
 from gpt.study.grid import meaning
-from gpt.study.trials import Cell, Outcomes, Trial
-from gpt.training.plan import Plan
+from gpt.study.trials import Outcomes, Trial, Variant
 
 MAY_DIFFER = {f"train.{key}" for key in ("tokens", *SCHEDULE_KEYS) if key != "schedule"}
 LEAST_SHARE = 0.1  # of the shorter run. Less is not worth waiting for
@@ -22,13 +22,13 @@ LEAST_SHARE = 0.1  # of the shorter run. Less is not worth waiting for
 @dataclass
 class Trunks:
     study: Study
-    _steps: dict[tuple[Cell, Cell], int] = field(default_factory=dict)
+    _steps: dict[tuple[Variant, Variant], int] = field(default_factory=dict)
 
-    def shared_steps(self, cell: Cell) -> int:
+    def shared_steps(self, cell: Variant) -> int:
         """With the same arm at the rung below, whichever point that chooses."""
         return self._between(self.study.rungs[cell.rung][cell.arm][0], -1)
 
-    def kept_steps(self, cell: Cell) -> tuple[int, ...]:
+    def kept_steps(self, cell: Variant) -> tuple[int, ...]:
         """Its own, and the one at which the rung above leaves it."""
         step = self._between(self.study.rungs[cell.rung][cell.arm][0], 1)
         return tuple(sorted({*cell.config.train.keep_steps, step} - {0}))
@@ -66,21 +66,21 @@ class Trunks:
         ]
         return max(found)[1] if found else None
 
-    def _between(self, cell: Cell, direction: int) -> int:
+    def _between(self, cell: Variant, direction: int) -> int:
         rungs = list(self.study.rungs)
         if not 0 <= (index := rungs.index(cell.rung) + direction) < len(rungs):
             return 0
         other = self.study.rungs[rungs[index]][cell.arm][0]
         return self._shared(cell, other) if direction > 0 else self._shared(other, cell)
 
-    def _shared(self, lower: Cell, upper: Cell) -> int:
+    def _shared(self, lower: Variant, upper: Variant) -> int:
         if (lower, upper) not in self._steps:
             is_alike = differ_in_budget(lower, upper)
             self._steps[lower, upper] = _agreeing(lower.config, upper.config) if is_alike else 0
         return self._steps[lower, upper]
 
 
-def differ_in_budget(one: Cell, other: Cell) -> bool:
+def differ_in_budget(one: Variant, other: Variant) -> bool:
     ours, theirs = one.config, other.config
     has_same_inputs = (ours.data.dataset, one.recipe.code.digest) == (
         theirs.data.dataset,
@@ -91,12 +91,12 @@ def differ_in_budget(one: Cell, other: Cell) -> bool:
     )
 
 
-def _point(cell: Cell) -> dict[str, object]:
+def _point(cell: Variant) -> dict[str, object]:
     return {key: meaning(value) for key, value in cell.tuned.items()}
 
 
 def _agreeing(lower: Config, upper: Config) -> int:
-    short, long = Plan.of(lower), Plan.of(upper)
+    short, long = Schedule.of(lower), Schedule.of(upper)
     steps = range(1, min(short.steps, long.steps - 1) + 1)
     same = next((n - 1 for n in steps if short.lr_factor(n) != long.lr_factor(n)), len(steps))
     return same if same > short.warmup_steps and same >= LEAST_SHARE * short.steps else 0

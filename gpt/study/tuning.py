@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpt.optim.schedule import Schedule
 from gpt.study.design import Study
 from gpt.study.grid import meaning
-from gpt.study.trials import Cell, Outcomes, Trial
-from gpt.training.plan import Plan
+from gpt.study.trials import Outcomes, Trial, Variant
 
 # A grid is not extended to runs that cost more than those it lists, give or take rounding.
 SAME_COST = 1.05
@@ -28,8 +28,8 @@ class Edge(NamedTuple):
 
 @dataclass
 class Tuning:
-    cells: list[Cell]
-    best: Cell
+    cells: list[Variant]
+    best: Variant
     trials: list[Trial] = field(default_factory=list)
     is_done: bool = True
     has_crashed: bool = False
@@ -41,11 +41,11 @@ class Tuning:
     """Those whose values all gave the very same losses."""
 
 
-def tune(study: Study, listed: list[Cell], outcomes: Outcomes) -> Tuning:
+def tune(study: Study, listed: list[Variant], outcomes: Outcomes) -> Tuning:
     if len(listed) == 1:
         return Tuning(listed, listed[0])
 
-    def score(cell: Cell) -> Score:
+    def score(cell: Variant) -> Score:
         runs = [outcomes.of(trial) for trial in study.tuning_trials(cell)]
         sound = [run for run in runs if run.status == "completed" and not run.skipped_too_much]
         return Score(len(runs) - len(sound), sum(run.val_loss or 0 for run in sound))
@@ -68,7 +68,7 @@ def tune(study: Study, listed: list[Cell], outcomes: Outcomes) -> Tuning:
         cells, left = [*cells, *new], left - 1
 
 
-def most_new_points(cells: list[Cell], extensions: int) -> list[int]:
+def most_new_points(cells: list[Variant], extensions: int) -> list[int]:
     """For each extension, the most points that it can add."""
     keys = {key for cell in cells for key in _numbers(cell)}
     sizes = [len({_numbers(cell).get(key) for cell in cells} - {None}) for key in keys]
@@ -80,26 +80,28 @@ def most_new_points(cells: list[Cell], extensions: int) -> list[int]:
     return added
 
 
-def changes_the_size(cells: list[Cell]) -> bool:
-    costs = [Plan.of(cell.config).flops for cell in cells]
+def changes_the_size(cells: list[Variant]) -> bool:
+    costs = [Schedule.of(cell.config).flops for cell in cells]
     return max(costs) > 1.25 * min(costs)
 
 
-def _numbers(cell: Cell) -> dict[str, float]:
+def _numbers(cell: Variant) -> dict[str, float]:
     meanings = {key: meaning(value) for key, value in cell.tuned.items()}
     return {key: number for key, number in meanings.items() if isinstance(number, float)}
 
 
-def _line(cells: list[Cell], through: Cell, key: str) -> list[Cell]:
+def _line(cells: list[Variant], through: Variant, key: str) -> list[Variant]:
     """The cells that differ from one in this key alone, and that one."""
     return [c for c in cells if key in c.tuned and c.tuned | {key: 0} == through.tuned | {key: 0}]
 
 
-def _is_idle(line: list[Cell], score: Callable[[Cell], Score]) -> bool:
+def _is_idle(line: list[Variant], score: Callable[[Variant], Score]) -> bool:
     return len(line) > 1 and len({*map(score, line)}) == 1 and not score(line[0]).failures
 
 
-def _edges(cells: list[Cell], best: Cell, score: Callable[[Cell], Score]) -> Iterator[Edge]:
+def _edges(
+    cells: list[Variant], best: Variant, score: Callable[[Variant], Score]
+) -> Iterator[Edge]:
     for key, value in _numbers(best).items():
         line = {_numbers(c)[key]: c for c in _line(cells, best, key) if key in _numbers(c)}
         others = [other for other in line if other != value]
@@ -121,21 +123,21 @@ def _next_values(edge: Edge) -> list[str]:
     return [f"{number:.12g}" for number in dict.fromkeys(outward)]
 
 
-def _is_a_bound(study: Study, best: Cell, edge: Edge) -> bool:
+def _is_a_bound(study: Study, best: Variant, edge: Edge) -> bool:
     """As no weight decay is, or one head."""
     moved = (study.moved(best, edge.key, value) for value in _next_values(edge))
     return edge.value in (0, 1) and not any(moved)
 
 
 def _beyond(
-    study: Study, edge: Edge, cells: list[Cell], listed: list[Cell], outcomes: Outcomes
-) -> list[Cell]:
+    study: Study, edge: Edge, cells: list[Variant], listed: list[Variant], outcomes: Outcomes
+) -> list[Variant]:
     """The grid's outermost points, moved one step further out. None if one cannot be."""
     outermost = [cell for cell in cells if _numbers(cell).get(edge.key) == edge.value]
-    dearest = SAME_COST * max(Plan.of(cell.config).flops for cell in listed)
+    dearest = SAME_COST * max(Schedule.of(cell.config).flops for cell in listed)
     for value in _next_values(edge):
         moved = filter(None, (study.moved(cell, edge.key, value) for cell in outermost))
-        new = [c for c in moved if Plan.of(c.config).flops <= dearest and outcomes.can_run(c)]
+        new = [c for c in moved if Schedule.of(c.config).flops <= dearest and outcomes.can_run(c)]
         if len(new) == len(outermost):
             return new
     return []

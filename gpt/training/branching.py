@@ -6,11 +6,11 @@ from gpt.config import Config
 from gpt.config.loading import Setting, flatten
 from gpt.config.schema import BRANCH_KEYS, RATE_KEYS
 from gpt.errors import UserError
+from gpt.optim.schedule import Schedule
 from gpt.records.checkpoint import METRICS_FILE
-from gpt.records.experiment import Experiment
 from gpt.records.metrics import read_metrics
-from gpt.training.ancestry import Checkpoint
-from gpt.training.plan import Plan
+from gpt.records.run_record import RunRecord
+from gpt.training.parents import Checkpoint
 
 # The ranks are set up before a parent is read, and the rest is about the parent's own folder.
 NOT_INHERITED = {"device", "precision", "deterministic", "collective_timeout", "keep_steps"}
@@ -26,7 +26,7 @@ def inherited_settings(parent: Config, name: str) -> list[Setting]:
 
 def with_parents_warmup(config: Config, parent: Config) -> Config:
     """A share of a larger budget would start the rise again."""
-    train, plan = config.train, Plan.of(config)
+    train, plan = config.train, Schedule.of(config)
     steps = replace(plan, train=parent.train, budget=int(parent.train.tokens)).warmup_steps
     if train.warmup_steps is not None or train.warmup_fraction != parent.train.warmup_fraction:
         return config
@@ -35,9 +35,9 @@ def with_parents_warmup(config: Config, parent: Config) -> Config:
     return config.model_copy(update={"train": train.model_copy(update={"warmup_steps": steps})})
 
 
-def check_branch(branch: Experiment, parent: Checkpoint) -> list[str]:
+def check_branch(branch: RunRecord, parent: Checkpoint) -> list[str]:
     """Refuse one that differs in more than it may. Returns remarks."""
-    theirs, plan, step = parent.manifest.config, Plan.of(branch.config), parent.manifest.step
+    theirs, plan, step = parent.manifest.config, Schedule.of(branch.config), parent.manifest.step
     if plan.steps <= step:
         raise UserError(
             f"{parent.path} is at step {step:,}, and this run ends at step {plan.steps:,}. Raise "

@@ -8,10 +8,10 @@ from gpt.errors import UserError
 from gpt.inference.loading import own_code_advice
 from gpt.records.checkpoint import manifests
 from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.experiment import Experiment
 from gpt.records.run_folder import RunFolder
+from gpt.records.run_record import RunRecord
 from gpt.training.code_identity import CodeDifference, logits_difference, source_difference
-from gpt.training.recipe import Recipe
+from gpt.training.spec import RunSpec
 
 # A branch may have another schedule.
 BRANCH_KINDS = [kind for kind in PART_KEYS if kind != "schedule"]
@@ -21,7 +21,7 @@ class Change(NamedTuple):
     """How the code differs from that of an earlier run."""
 
     difference: CodeDifference
-    earlier: Experiment
+    earlier: RunRecord
     home: Path
     """The checkpoint or the run folder that has the earlier code."""
 
@@ -39,7 +39,7 @@ class Change(NamedTuple):
 
 
 def code_change(
-    folder: RunFolder, now: Experiment, recipe: Recipe, *, check_logits: bool
+    folder: RunFolder, now: RunRecord, recipe: RunSpec, *, check_logits: bool
 ) -> Change | None:
     """Since the folder's last launch, or for a new branch since its parent's checkpoint."""
     checkpoint, manifest = next(manifests(folder), (None, None))

@@ -19,14 +19,14 @@ from gpt.parts.checks.traits import depends_on_microbatch
 from gpt.parts.code import Code, read_code
 from gpt.parts.definitions import Definitions, digest, reachable_definitions
 from gpt.parts.inputs import files_read, has_read_files, input_checksum, input_checksums
-from gpt.parts.miniature import noisy_miniature
 from gpt.parts.options import defaults_of
 from gpt.parts.provenance import PACKAGE, Checkout, unzipped_package, zipped_package
+from gpt.parts.tiny_model import noisy_tiny_model
 from gpt.records.checkpoint import WEIGHTS_FILE, damage
 from gpt.records.code_folder import CODE_FOLDER, DIFF_FILE, PACKAGE_FILE, Snapshot
-from gpt.records.experiment import Experiment
 from gpt.records.identity import CodeRecord
 from gpt.records.local_paths import LOCAL_PATH
+from gpt.records.run_record import RunRecord
 
 LONGEST_DIFF = 60  # lines, in a message
 
@@ -58,7 +58,7 @@ def describe_code(config: Config, code: Code, checkout: Checkout) -> CodeRecord:
     for kind, choice in config.choices.items():
         options |= defaults_of(kind, choice, factory_of(kind, choice))
     options |= {k: v for k, v in config.fixed_settings().items() if part_key(k) not in (None, k)}
-    is_microbatch_fixed = depends_on_microbatch(noisy_miniature(config.model))
+    is_microbatch_fixed = depends_on_microbatch(noisy_tiny_model(config.model))
     definitions = definitions_of(config, code)
     return CodeRecord(
         version=gpt.__version__,
@@ -97,9 +97,9 @@ def definitions_of(config: Config, code: Code) -> Definitions:
 
 
 def source_difference(
-    earlier: Experiment,
+    earlier: RunRecord,
     home: Path,
-    now: Experiment,
+    now: RunRecord,
     code: Code,
     kinds: Collection[str] = PART_KEYS,
 ) -> CodeDifference | None:
@@ -172,7 +172,7 @@ def _option_words(config: Config) -> set[str]:
     return set(words([choice.options for choice in config.choices.values()]))
 
 
-def _kept_code(earlier: Experiment, home: Path) -> Code | None:
+def _kept_code(earlier: RunRecord, home: Path) -> Code | None:
     """None if the copy is missing or has been edited. It is read, and not run."""
     paths = [home / CODE_FOLDER / Path(name).name for name in earlier.config.imports]
     try:

@@ -6,15 +6,15 @@ from gpt import console, files
 from gpt.config.loading import Setting, build_config
 from gpt.model.size import count_active_parameters
 from gpt.records.run_folder import RunFolder
-from gpt.training.ancestry import own_ancestor
+from gpt.training.checkpointing.resume import OWN_FOLDER
+from gpt.training.checkpointing.writer import check_room
 from gpt.training.devices.microbatch import even_sizes, rank_share
 from gpt.training.forecast import Machine, cost_fields
+from gpt.training.parents import own_parent
+from gpt.training.part_checks import check_parts, warnings_on_parts
 from gpt.training.preflight import Preflight, lacks_its_gpu
-from gpt.training.recipe import Resolver
-from gpt.training.saving.resume import OWN_FOLDER
-from gpt.training.saving.writer import check_room
+from gpt.training.spec import Resolver
 from gpt.training.unread_settings import check_shipped_parts
-from gpt.training.vetting import check_parts, remarks_on_parts
 
 
 def describe_run(
@@ -26,14 +26,14 @@ def describe_run(
     trust_code: bool,
     accept_code_change: bool,
 ) -> dict[str, str]:
-    own = own_ancestor(folder) if build_config(settings).train.parent else None
+    own = own_parent(folder) if build_config(settings).train.parent else None
     recipe = Resolver(trust_code).resolve(settings, own)
     config = recipe.config
     is_new = not folder.checkpoints()
     if is_new:
         check_shipped_parts(config, settings)
     check_parts(config, recipe.code, is_new=is_new)
-    for remark in remarks_on_parts(config):
+    for remark in warnings_on_parts(config):
         console.say(remark)
     preflight = Preflight(recipe, datasets, ranks, is_dry=True)
     preflight.check_folder(folder, config.train.seed, OWN_FOLDER)

@@ -19,8 +19,8 @@ from gpt.parts.checks.causality import leak_after_training
 from gpt.records.report import Drawn, RunReport, Status
 from gpt.records.run_folder import RunFolder
 from gpt.records.scores import Score
-from gpt.training.loop.bursts import Run, held_out_loss, run_steps, save_checkpoint
-from gpt.training.loop.signals import SIDE_BY_SIDE
+from gpt.training.bursts import Run, held_out_loss, run_steps, save_checkpoint
+from gpt.training.signals import SIDE_BY_SIDE
 
 CHECKED_SEQUENCES, CHECKED_LENGTH = 8, 256
 
@@ -58,7 +58,7 @@ def finish(run: Run, last_step: int, launch: Launch) -> RunReport:
             run.watch.conclude(run.step, last_loss)
 
     report = _report(run, launch, val_loss, None if run.watch.diverged_at else tests)
-    run.trainer.world.agree(lambda: run.writer.finish(report, run.history))
+    run.trainer.world.run_on_all_ranks(lambda: run.writer.finish(report, run.history))
     run.tracker.finish(report)
     return report
 

@@ -14,9 +14,9 @@ from gpt.config.loading import build_config, flatten
 from gpt.data.checksums import full_checksum
 from gpt.data.dataset import check_ids, check_slice, default_test, open_tokens
 from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
-from gpt.data.documents import ReadOptions
-from gpt.data.prepare import tokenised
-from gpt.data.sources import find_sources
+from gpt.data.prepare.documents import ReadOptions
+from gpt.data.prepare.run import tokenised
+from gpt.data.prepare.sources import find_sources
 from gpt.data.token_file import TokenFile
 from gpt.errors import UserError
 from gpt.inference.added_tokens import count_added_ids
@@ -24,8 +24,8 @@ from gpt.inference.held_out import HeldOutLoss, loss_sums
 from gpt.inference.loading import LoadedModel
 from gpt.inference.measurements import MeasurementCache, Measurements, test_key
 from gpt.records.checkpoint import newest_manifest
-from gpt.records.experiment import Experiment
 from gpt.records.run_folder import RunFolder
+from gpt.records.run_record import RunRecord
 from gpt.training.devices.world import World, join_world
 
 
@@ -56,7 +56,7 @@ def evaluate_model(
     sources: Sequence[str],
     reading: ReadOptions,
     *,
-    like: Path | Experiment | None = None,
+    like: Path | RunRecord | None = None,
     start: int | None = None,
     tokens: int | None = None,
     device: str = "auto",
@@ -131,7 +131,7 @@ def _evaluate(
         own = float(loss_sums(model, file, last, left, world.device.dtype)[1])
         loss = (whole.loss * whole.tokens + own * left) / part.tokens
     targets = Slice(start=part.start + 1, tokens=part.tokens)
-    size = world.agree(lambda: _count_bytes(file, targets, loaded, world))
+    size = world.run_on_all_ranks(lambda: _count_bytes(file, targets, loaded, world))
     return Evaluation(
         test_loss=loss,
         standard_error=whole.standard_error,
@@ -146,12 +146,12 @@ def _evaluate(
     )
 
 
-def _was_tested_on(run: Experiment, file: TokenFile) -> bool:
+def _was_tested_on(run: RunRecord, file: TokenFile) -> bool:
     return run.has_tokens("validation", file.fingerprint(), full_checksum(file))
 
 
 def _choose_slice(
-    file: TokenFile, run: Experiment | None, start: int | None, tokens: int | None
+    file: TokenFile, run: RunRecord | None, start: int | None, tokens: int | None
 ) -> Slice:
     if start is not None:
         return Slice(start=start, tokens=tokens or max(1, len(file) - start - 1))

@@ -9,9 +9,9 @@ import torch
 from gpt import console
 from gpt.config import Config
 from gpt.model.size import count_parameters
+from gpt.optim.schedule import Schedule
 from gpt.training.devices.cpu import fastest_precision
 from gpt.training.devices.device import choose_device, cpu_name, peak_flops
-from gpt.training.plan import Plan
 from gpt.training.preflight import lacks_its_gpu
 from gpt.training.rates import Rate, flops_per_step, known_rates, step_key
 
@@ -84,7 +84,7 @@ class Machine:
     def _assumed_speed(self, config: Config) -> tuple[float, str]:
         if not self.gpu:
             may_use_bf16 = config.train.precision in ("auto", "bf16")
-            speed = CORE_FLOPS[fastest_precision([Plan.of(config)]) if may_use_bf16 else "fp32"]
+            speed = CORE_FLOPS[fastest_precision([Schedule.of(config)]) if may_use_bf16 else "fp32"]
             return speed, f"an assumed {speed / 1e9:.0f} GFLOP/s for each core"
         if peak := peak_flops(self.gpu):
             mfu = A100_MFU if "A100" in self.gpu else OTHER_MFU

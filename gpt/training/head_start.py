@@ -8,9 +8,9 @@ from gpt.config import Config
 from gpt.data.dataset import fetch, is_there
 from gpt.model.build import build_model
 from gpt.model.passes import fixed_ids
+from gpt.training.compile_check import CompilerFault, check_gradients
 from gpt.training.devices.world import World, in_background
-from gpt.training.loop.compile_check import CompilerFault, check_gradients
-from gpt.training.loop.step import Trainer, explain_failures
+from gpt.training.trainer import Trainer, explain_failures
 
 # Nothing interrupts the compiler, so a download gets this long to fail on a wrong name first.
 HEAD_START_SECONDS = 5
@@ -27,11 +27,11 @@ def fetch_while_compiling(config: Config, datasets: Path, world: World) -> None:
         wait([fetching], HEAD_START_SECONDS)
         return fetching.done() and bool(fetching.result())
 
-    if not all(world.gather(world.agree(has_arrived))):
+    if not all(world.gather(world.run_on_all_ranks(has_arrived))):
         world.say("Compiling while the data arrives")
         _fill_the_compilers_cache(config, world)
         world.device.release_memory()
-    world.agree(fetching.result)
+    world.run_on_all_ranks(fetching.result)
 
 
 def _fill_the_compilers_cache(config: Config, world: World) -> None:

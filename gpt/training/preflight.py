@@ -9,31 +9,33 @@ from gpt.config import Config
 from gpt.console import say
 from gpt.data.checksums import full_checksum
 from gpt.data.dataset import TokenData, is_there, refuse_other_tokens
+from gpt.optim.schedule import Schedule
 from gpt.parts.provenance import Checkout
 from gpt.records.checkpoint import newest_manifest
-from gpt.records.experiment import Experiment
 from gpt.records.identity import CodeRecord
 from gpt.records.run_folder import RunFolder
+from gpt.records.run_record import RunRecord
 from gpt.training.branching import check_branch
+from gpt.training.checkpointing.resume import check_same
 from gpt.training.code_check import Change, code_change
 from gpt.training.code_identity import describe_code
 from gpt.training.devices.device import choose_device
 from gpt.training.devices.microbatch import microbatch_size, rank_share
-from gpt.training.plan import Plan
-from gpt.training.recipe import Recipe
-from gpt.training.saving.resume import check_same
-from gpt.training.vetting import check_kept_steps
+from gpt.training.part_checks import check_kept_steps
+from gpt.training.spec import RunSpec
 
 
 def experiment_of(
-    recipe: Recipe, data: TokenData | None, code: CodeRecord, microbatch: int | None
-) -> Experiment:
+    recipe: RunSpec, data: TokenData | None, code: CodeRecord, microbatch: int | None
+) -> RunRecord:
     """Fill in the settings that depend on the model's size or on the data."""
     held_out = {"validation": data.validation, "test": data.test} if data else {}
     slices = {name: tokens and tokens.part for name, tokens in held_out.items()}
     test_sets = data.test_sets if data else {}
-    return Experiment(
-        config=recipe.config.updated(train={"tokens": Plan.of(recipe.config).budget}, data=slices),
+    return RunRecord(
+        config=recipe.config.updated(
+            train={"tokens": Schedule.of(recipe.config).budget}, data=slices
+        ),
         fingerprints=data.fingerprints if data else {},
         checksums=data.checksums if data else {},
         test_checksums={name: full_checksum(test.file) for name, test in test_sets.items()},
@@ -52,9 +54,9 @@ def lacks_its_gpu(config: Config) -> bool:
 class Preflight:
     """A dry run fetches no data and may have no GPU. `unchecked` names what it has to skip."""
 
-    def __init__(self, recipe: Recipe, datasets: Path, ranks: int, *, is_dry: bool) -> None:
+    def __init__(self, recipe: RunSpec, datasets: Path, ranks: int, *, is_dry: bool) -> None:
         config = recipe.config
-        self.recipe, self.plan = recipe, Plan.of(config)
+        self.recipe, self.plan = recipe, Schedule.of(config)
         self.unchecked: list[str] = []
         self.microbatch, self.data = None, None
 
@@ -73,11 +75,11 @@ class Preflight:
             self.data = recipe.open_data(datasets)
 
     @cached_property
-    def experiment(self) -> Experiment:
+    def experiment(self) -> RunRecord:
         code = describe_code(self.recipe.config, self.recipe.code, Checkout())
         return experiment_of(self.recipe, self.data, code, self.microbatch)
 
-    def like(self, earlier: Experiment, seed: int, *, or_its_branch: bool = False) -> Experiment:
+    def like(self, earlier: RunRecord, seed: int, *, or_its_branch: bool = False) -> RunRecord:
         """The experiment with this seed. Without the data, its slices count as unchanged.
 
         A study may have begun it from a shorter run, which is no change.

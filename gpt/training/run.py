@@ -13,39 +13,19 @@ from gpt.config.loading import MIXTURE_KEY, Setting, build_config
 from gpt.data.dataset import TokenData, find_dataset, repeats
 from gpt.errors import UserError
 from gpt.model.build import construct
+from gpt.optim.schedule import Schedule
 from gpt.parts.provenance import Checkout, checkout
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import newest_manifest
 from gpt.records.code_folder import Snapshot
 from gpt.records.divergence import DivergenceWatch
-from gpt.records.experiment import LOCAL_DATASET, Experiment
 from gpt.records.identity import CodeChange
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
-from gpt.training.ancestry import own_ancestor
+from gpt.records.run_record import LOCAL_DATASET, RunRecord
 from gpt.training.branching import check_branch
-from gpt.training.code_check import BRANCH_KINDS, Change, code_change
-from gpt.training.code_identity import (
-    OTHER_LOGITS,
-    CodeDifference,
-    describe_code,
-    late_inputs,
-    source_difference,
-    take_snapshot,
-)
-from gpt.training.devices.microbatch import microbatch_size, rank_share
-from gpt.training.devices.world import World
-from gpt.training.ending import Launch, earlier_scores, finish
-from gpt.training.head_start import fetch_while_compiling
-from gpt.training.loop.bursts import Run, save_checkpoint
-from gpt.training.loop.compile_check import CompilerFault, check_gradients
-from gpt.training.loop.signals import stop_requests
-from gpt.training.loop.step import Trainer, explain_failures
-from gpt.training.plan import Plan
-from gpt.training.preflight import experiment_of
-from gpt.training.rates import remember_rate
-from gpt.training.recipe import Recipe, Resolver
-from gpt.training.saving.resume import (
+from gpt.training.bursts import Run, save_checkpoint
+from gpt.training.checkpointing.resume import (
     OWN_FOLDER,
     ResumePoint,
     find_resume_point,
@@ -56,10 +36,35 @@ from gpt.training.saving.resume import (
     saved_history,
     saved_seed,
 )
-from gpt.training.saving.tracking import track
-from gpt.training.saving.writer import RunWriter, claim_folder
+from gpt.training.checkpointing.writer import RunWriter, claim_folder
+from gpt.training.code_check import BRANCH_KINDS, Change, code_change
+from gpt.training.code_identity import (
+    OTHER_LOGITS,
+    CodeDifference,
+    describe_code,
+    late_inputs,
+    source_difference,
+    take_snapshot,
+)
+from gpt.training.compile_check import CompilerFault, check_gradients
+from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.devices.world import World
+from gpt.training.ending import Launch, earlier_scores, finish
+from gpt.training.head_start import fetch_while_compiling
+from gpt.training.loggers.console import track
+from gpt.training.parents import own_parent
+from gpt.training.part_checks import (
+    check_kept_steps,
+    check_parts,
+    optimizers_group,
+    warnings_on_parts,
+)
+from gpt.training.preflight import experiment_of
+from gpt.training.rates import remember_rate
+from gpt.training.signals import stop_requests
+from gpt.training.spec import Resolver, RunSpec
+from gpt.training.trainer import Trainer, explain_failures
 from gpt.training.unread_settings import check_shipped_parts
-from gpt.training.vetting import check_kept_steps, check_parts, optimizers_group, remarks_on_parts
 
 
 def train(
@@ -74,19 +79,21 @@ def train(
 ) -> RunReport:
     began, source = time.monotonic(), checkout()
     recipe = _resolve(settings, datasets, folder, world, trust_code)
-    world = world.for_run(Plan.of(recipe.config), _earlier_precision(folder, recipe))
+    world = world.for_run(Schedule.of(recipe.config), _earlier_precision(folder, recipe))
     with optimizers_group(recipe.config, world):
         fetch_while_compiling(recipe.config, datasets, world)
-    job = world.agree(lambda: _open_job(recipe, source, datasets, world, began, accept_code_change))
+    job = world.run_on_all_ranks(
+        lambda: _open_job(recipe, source, datasets, world, began, accept_code_change)
+    )
     config = job.experiment.config
     _check_machines_agree(job.experiment, world)
     report = finished_report(folder, job.experiment, world)
-    world.agree(lambda: _check_code(job, folder, world, is_finished=bool(report)))
+    world.run_on_all_ranks(lambda: _check_code(job, folder, world, is_finished=bool(report)))
     if report:
         world.say(f"{folder.path} is finished, so nothing was changed.")
         return report
     if not any(world.gather(bool(folder.checkpoints()))) and not job.recipe.trunk:
-        world.agree(lambda: job.recipe.check_data(job.data))
+        world.run_on_all_ranks(lambda: job.recipe.check_data(job.data))
 
     last_step = job.plan.steps if stop_after is None else min(stop_after, job.plan.steps)
     with (
@@ -112,10 +119,10 @@ def train(
 class Job:
     """A run with nothing left to decide."""
 
-    recipe: Recipe
-    plan: Plan
+    recipe: RunSpec
+    plan: Schedule
     data: TokenData
-    experiment: Experiment
+    experiment: RunRecord
     snapshot: Snapshot
     began: float
     """By `time.monotonic`."""
@@ -130,13 +137,15 @@ class Job:
 
 def _resolve(
     settings: list[Setting], datasets: Path, folder: RunFolder, world: World, trust_code: bool
-) -> Recipe:
+) -> RunSpec:
     config, ancestor = build_config(settings), None
-    settings = [*settings, *world.agree(lambda: _own_data(config, datasets, folder))]
+    settings = [*settings, *world.run_on_all_ranks(lambda: _own_data(config, datasets, folder))]
     if config.train.parent:
-        ancestor = next(filter(None, world.gather(world.agree(lambda: own_ancestor(folder)))), None)
+        ancestor = next(
+            filter(None, world.gather(world.run_on_all_ranks(lambda: own_parent(folder)))), None
+        )
 
-    def resolve() -> Recipe:
+    def resolve() -> RunSpec:
         recipe = Resolver(trust_code).resolve(settings, ancestor)
         rank_share(recipe.config.train, world.size)
         check_kept_steps(recipe.config, recipe.trunk.manifest.step if recipe.trunk else 0)
@@ -145,21 +154,21 @@ def _resolve(
         return recipe
 
     is_new = not any(world.gather(bool(folder.checkpoints())))
-    recipe = world.agree(resolve)
+    recipe = world.run_on_all_ranks(resolve)
     check_parts(recipe.config, recipe.code, world, is_new=is_new)
-    for remark in world.agree(lambda: list(remarks_on_parts(recipe.config))):
+    for remark in world.run_on_all_ranks(lambda: list(warnings_on_parts(recipe.config))):
         world.say(remark)
     return recipe
 
 
-def _earlier_precision(folder: RunFolder, recipe: Recipe) -> str | None:
+def _earlier_precision(folder: RunFolder, recipe: RunSpec) -> str | None:
     """That of the checkpoint from which the run resumes or branches."""
     earlier = newest_manifest(folder) or (recipe.trunk and recipe.trunk.manifest)
     return earlier.precision if earlier else None
 
 
 def _open_job(
-    recipe: Recipe, source: Checkout, datasets: Path, world: World, began: float, accepts: bool
+    recipe: RunSpec, source: Checkout, datasets: Path, world: World, began: float, accepts: bool
 ) -> Job:
     record = describe_code(recipe.config, recipe.code, source)
     data = recipe.open_data(datasets)
@@ -169,7 +178,9 @@ def _open_job(
     for remark in check_branch(experiment, recipe.trunk) if recipe.trunk else ():
         world.say(remark)
     snapshot = take_snapshot(recipe.code, source)
-    return Job(recipe, Plan.of(recipe.config), data, experiment, snapshot, began, datasets, accepts)
+    return Job(
+        recipe, Schedule.of(recipe.config), data, experiment, snapshot, began, datasets, accepts
+    )
 
 
 def _check_code(job: Job, folder: RunFolder, world: World, *, is_finished: bool) -> None:
@@ -206,7 +217,9 @@ def _restore(
     experiment.code_changes = list(earlier.code_changes)
     if difference:
         experiment.code_changes.append(CodeChange(step=earlier.step, names=difference.names))
-        world.agree(partial(writer.keep_earlier_code, point.path, earlier.step, difference.diff))
+        world.run_on_all_ranks(
+            partial(writer.keep_earlier_code, point.path, earlier.step, difference.diff)
+        )
         world.say(f"Carrying on after a change to {', '.join(difference.names)}")
     return trainer
 
@@ -225,13 +238,15 @@ def _attempt(
         raise UserError(
             f"{folder.path} has no whole checkpoint. Run the same command to branch anew."
         )
-    world.agree(lambda: writer.check_room(plan, point.manifest.step if point else 0, last_step))
+    world.run_on_all_ranks(
+        lambda: writer.check_room(plan, point.manifest.step if point else 0, last_step)
+    )
     world.say("\n".join([*repeats(data, config, plan.tokens), _introduction(config, plan, world)]))
 
     if point:
         trainer = _restore(job, point, writer, world, is_branching=not is_resumed)
     else:
-        trainer = Trainer(world.agree(job.recipe.initial_model), config, world)
+        trainer = Trainer(world.run_on_all_ranks(job.recipe.initial_model), config, world)
     history = saved_history(point, world) if point else []
     watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
     watch.replay(history)
@@ -247,7 +262,7 @@ def _attempt(
             check_gradients(trainer, torch.from_numpy(batch), is_trained=is_trained)
         trainer.warm_up()
 
-    benchmarks = world.agree(lambda: earlier_scores(folder, len(history)))
+    benchmarks = world.run_on_all_ranks(lambda: earlier_scores(folder, len(history)))
     with stop_requests() as stop, track(config, world, folder, run_id, history) as tracker:
         writer.begin(config, history)
         run = Run(
@@ -292,7 +307,7 @@ def _own_data(config: Config, datasets: Path, folder: RunFolder) -> list[Setting
     return [] if weights == config.data.weights else [Setting(MIXTURE_KEY, weights, str(datasets))]
 
 
-def _check_machines_agree(experiment: Experiment, world: World) -> None:
+def _check_machines_agree(experiment: RunRecord, world: World) -> None:
     first, *others = world.gather(experiment)
     for rank, other in enumerate(others, 1):
         differing = list(first.config.differences(other.config))
@@ -314,7 +329,7 @@ def _check_machines_agree(experiment: Experiment, world: World) -> None:
             )
 
 
-def _introduction(config: Config, plan: Plan, world: World) -> str:
+def _introduction(config: Config, plan: Schedule, world: World) -> str:
     device = world.device
     size = microbatch_size(config, world.size, device)
     count = rank_share(config.train, world.size) // size

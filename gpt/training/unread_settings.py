@@ -16,13 +16,13 @@ from gpt.model.objective import Objective
 from gpt.model.passes import fixed_ids
 from gpt.model.registry import kind_of
 from gpt.model.seeding import seeded
+from gpt.optim.schedule import Schedule
 from gpt.parts.checks.probing import TRAINING_LENGTH
 from gpt.parts.code import Code
-from gpt.parts.miniature import miniature
+from gpt.parts.tiny_model import tiny_config
 from gpt.training.code_identity import definitions_of, own_kinds
 from gpt.training.devices.world import World
-from gpt.training.optim.checks import trial
-from gpt.training.plan import Plan
+from gpt.training.optimizer_checks import trial
 
 
 class Readers(NamedTuple):
@@ -148,10 +148,10 @@ def _is_set(config: Config, key: str) -> bool:
 def _matters(config: Config, key: str, world: World) -> bool:
     section, _, name = key.partition(".")
     if key in PART_KEYS.values():
-        model = build_model(miniature(config.model), 0)
+        model = build_model(tiny_config(config.model), 0)
         return any(PART_KEYS.get(kind_of(module) or "") == key for module in model.modules())
 
-    config = config.model_copy(update={"model": miniature(config.model)})
+    config = config.model_copy(update={"model": tiny_config(config.model)})
     default = getattr(config, section).model_copy(update={name: value_of(DEFAULTS, key)})
     other = config.model_copy(update={section: default})
     kind = READERS[key].kinds[0]
@@ -167,7 +167,7 @@ def _result(config: Config, kind: str, world: World) -> list[Tensor]:
     if kind == "optimizer":
         return [*trial(config, world).trained]
     if kind == "schedule":
-        return [torch.tensor(Plan.of(config).sample_schedule())]
+        return [torch.tensor(Schedule.of(config).sample_schedule())]
 
     model = build_model(config.model, 0).train()
     length = min(config.model.context_length, TRAINING_LENGTH)

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from gpt.config.loading import read_settings
-from gpt.training.recipe import Resolver
+from gpt.training.spec import Resolver
 from support.processes import gptlab, wait_until
 
 

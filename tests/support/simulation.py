@@ -9,7 +9,7 @@ import numpy as np
 
 from gpt.study.design import Study, load_study
 from gpt.study.procedure import replay
-from gpt.study.trials import Cell, Outcome, Trial
+from gpt.study.trials import Outcome, Trial, Variant
 
 BEST_RATE = 0.016
 
@@ -34,7 +34,7 @@ class Drawn:
     """The loss that a rate pays for being off by a factor of two."""
     runs: dict[Trial, Outcome] = field(default_factory=dict)
 
-    def truth(self, cell: Cell) -> float:
+    def truth(self, cell: Variant) -> float:
         octaves = math.log2(cell.config.train.learning_rate / BEST_RATE)
         return [0, *self.effects][int(cell.arm)] + self.curvature * octaves**2
 
@@ -44,7 +44,7 @@ class Drawn:
             self.runs[trial] = Outcome("completed", loss, loss)
         return self.runs[trial]
 
-    def can_run(self, cell: Cell) -> bool:
+    def can_run(self, cell: Variant) -> bool:
         return True
 
 

@@ -9,7 +9,7 @@ from gpt.parts.checks.causality import check_causal
 from gpt.parts.checks.probing import TRAINING_LENGTH
 from gpt.parts.checks.state import check_counters, check_state, check_weights_stay
 from gpt.parts.checks.wiring import check_fused_loss, check_wiring
-from gpt.parts.miniature import LONGEST
+from gpt.parts.tiny_model import LONGEST
 
 
 @torch.no_grad()

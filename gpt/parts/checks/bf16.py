@@ -15,7 +15,7 @@ from gpt.model.passes import fixed_ids, gradients, without_reentry
 from gpt.model.precision import autocast
 from gpt.model.seeding import CPU, seeded
 from gpt.model.size import has_only_our_parts, network_factories
-from gpt.parts.miniature import noisy_miniature
+from gpt.parts.tiny_model import noisy_tiny_model
 
 MATMULS = {"__matmul__", "matmul", "mm", "bmm", "einsum", "tensordot", "linear"}
 LARGE = 16  # from which bf16 is off by 0.06, as an angle must not be
@@ -43,7 +43,7 @@ def bf16_obstacle(config: ModelConfig) -> str | None:
 
 @functools.lru_cache(256)
 def _try_out(config: ModelConfig, *versions_of_its_parts: object) -> str | None:
-    model = noisy_miniature(config)
+    model = noisy_tiny_model(config)
     batch = fixed_ids(1, model.config.context_length + 1, model.config.vocab_size)
     try:
         with seeded("bf16"), torch.enable_grad(), without_reentry():

@@ -14,7 +14,7 @@ from gpt.model.scalars import ADDED_LOSSES
 from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
 from gpt.parts.checks.probing import TRAINING_LENGTH, WithoutDropout, describe, is_close
-from gpt.parts.miniature import LONGEST, miniature
+from gpt.parts.tiny_model import LONGEST, tiny_config
 
 
 @torch.no_grad()
@@ -52,7 +52,7 @@ def is_incremental(config: ModelConfig) -> bool:
     """Whether the KV cache and padding masks work. They don't if a part mixes tokens on its own."""
     if not is_ours("embedding", config.embedding):
         return False  # it may look back for one certain token, which no probe would be sure to hold
-    model = construct(miniature(config), 0).eval()
+    model = construct(tiny_config(config), 0).eval()
     add_noise(model, 0.3, seed=0)
     length = min(model.config.context_length, LONGEST)
     ids, cache = fixed_ids(1, length, model.config.vocab_size), KVCache()

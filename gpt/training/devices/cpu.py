@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from gpt.optim.schedule import Schedule
 from gpt.parts.checks.bf16 import bf16_obstacle
-from gpt.training.plan import Plan
 
 # A study sets this for its runs, so that they all compute alike.
 STUDY_MODE = "GPTLAB_CPU_MODE"
@@ -48,13 +48,13 @@ def has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def fastest_precision(plans: Iterable[Plan]) -> str:
+def fastest_precision(plans: Iterable[Schedule]) -> str:
     """It goes by the whole step, so that the number of ranks has no say in it."""
     is_large = any(plan.flops / plan.steps >= BF16_FLOPS_PER_STEP for plan in plans)
     return "bf16" if is_large and has_bf16() else "fp32"
 
 
-def seconds_saved_by_compiling(plan: Plan, cores: int, runs: int = 1) -> float:
+def seconds_saved_by_compiling(plan: Schedule, cores: int, runs: int = 1) -> float:
     """Over `runs` of one model, which share the compiler's cache. It may be negative."""
     layers = plan.model.n_layers
     faster_steps = plan.activations * CORE_SECONDS_SAVED_PER_ACTIVATION / cores
@@ -63,7 +63,7 @@ def seconds_saved_by_compiling(plan: Plan, cores: int, runs: int = 1) -> float:
     return runs * (faster_steps - tracing) - building
 
 
-def fastest_mode(plan: Plan, cores: int) -> CpuMode:
+def fastest_mode(plan: Schedule, cores: int) -> CpuMode:
     precision, compiled = fastest_precision([plan]), seconds_saved_by_compiling(plan, cores) > 0
     obstacle = bf16_obstacle(plan.model) if precision == "bf16" else None
     if obstacle:

@@ -24,10 +24,10 @@ from torch import distributed as dist
 from gpt.config import TrainConfig
 from gpt.console import STDERR, library_output_to, say
 from gpt.errors import RankLostError, UserError, first_line
+from gpt.optim.schedule import Schedule
 from gpt.training.devices import cpu, host_memory
 from gpt.training.devices.cpu import CpuMode
 from gpt.training.devices.device import Device, choose_device, open_device
-from gpt.training.plan import Plan
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class World:
     launch: str = ""
     """Names this launch, the same on every rank."""
 
-    def for_run(self, plan: Plan, began_in: str | None = None) -> "World":
+    def for_run(self, plan: Schedule, began_in: str | None = None) -> "World":
         """Make the choices that depend on the run's size, alike on all ranks.
 
         `began_in` is the precision of the checkpoint that this rank would carry on from.
@@ -99,7 +99,7 @@ class World:
             dist.broadcast(whole.view(-1).view(torch.uint8), source)  # gloo lacks some types
             tensor.detach().copy_(whole)
 
-    def agree(self, job: Callable[[], T]) -> T:
+    def run_on_all_ranks(self, job: Callable[[], T]) -> T:
         """Run a job that has no collectives on every rank. If one rank refuses, all do.
 
         The job may outlast the collective timeout, as a download does: it runs on a thread while

@@ -1,0 +1,1 @@
+"""How text, and other tools' tokens, become a dataset."""

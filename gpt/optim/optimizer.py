@@ -1,0 +1,130 @@
+"""From gradients to new weights, through any optimizer."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gpt.config import TrainConfig
+from gpt.errors import UserError
+from gpt.model.passes import keeping_weights
+from gpt.model.registry import instantiate
+from gpt.model.seeding import seeded
+from gpt.model.transformer import GPT
+from gpt.optim import (
+    adamw,  # noqa: F401 (they register)
+    muon,  # noqa: F401 (they register)
+)
+from gpt.optim.groups import name_rates, parameter_groups
+from gpt.optim.state import State, read_state, write_state
+
+if TYPE_CHECKING:
+    from gpt.training.devices.device import Device
+    from gpt.training.devices.world import World
+
+
+class LossScaler:
+    """Keeps fp16 gradients in range: halves on an overflow, and doubles after a quiet stretch."""
+
+    QUIET_STEPS = 2000
+
+    def __init__(self, device: "Device") -> None:
+        self.enabled = device.precision == "fp16"
+        self.scale = torch.tensor(2.0**16, device=device.target)
+        self.quiet = torch.zeros((), device=device.target)
+
+    def current(self) -> Tensor:
+        return self.scale.clone() if self.enabled else torch.ones_like(self.scale)
+
+    def update(self, overflowed: Tensor) -> None:
+        if self.enabled:
+            quiet = torch.where(overflowed, 0, self.quiet + 1)
+            grow = quiet >= self.QUIET_STEPS
+            self.scale.mul_(torch.where(overflowed, 0.5, 1.0 + grow))
+            self.quiet.copy_(quiet * ~grow)
+
+
+class OptimizerWrapper:
+    """Unscale, clip and update, or skip a gradient that is not finite.
+
+    An optimizer that can do that on the device, as ours and torch's fused ones can, never makes
+    the host wait.
+    """
+
+    def __init__(self, model: GPT, config: TrainConfig, world: "World") -> None:
+        self.model, self.config, self.scaler = model, config, LossScaler(world.device)
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.trained = [tensor for tensor in model.parameters() if tensor.requires_grad]
+        offered = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
+        groups = parameter_groups(model, config)
+        with seeded(config.seed, "optimizer", device=world.device.target):
+            self.optimizer: Any = instantiate(
+                "optimizer", config.optimizer, groups, config=config, world=world, **offered
+            )
+        arguments = inspect.signature(self.optimizer.step).parameters.values()
+        if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in arguments):
+            raise UserError(
+                f"train.optimizer {config.optimizer} needs a closure, but a step computes its "
+                "gradient only once. Choose one whose `step` needs no argument."
+            )
+        # Schedule-free and averaging optimizers hold other weights for evaluation.
+        self.has_modes = hasattr(self.optimizer, "train") and hasattr(self.optimizer, "eval")
+        if self.has_modes:
+            self.optimizer.train()
+        self.constants = read_state(self.optimizer, self.parameters).constants
+        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.named_rates = name_rates(model, self.optimizer.param_groups)
+        can_guard = getattr(self.optimizer, "_step_supports_amp_scaling", False)
+        self.guards_itself = can_guard and world.device.optimizer_guards_itself
+
+    def state(self) -> State:
+        state = read_state(self.optimizer, self.parameters, self.constants)
+        state.tensors |= {"scaler.scale": self.scaler.scale, "scaler.quiet": self.scaler.quiet}
+        return state
+
+    @contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """Put in the weights that are to be measured and saved. Every rank has to call it."""
+        if not self.has_modes:
+            yield
+            return
+        with keeping_weights(self.model):  # as the way back may round
+            with torch.no_grad():
+                self.optimizer.eval()
+            yield
+            with torch.no_grad():
+                self.optimizer.train()
+
+    def load_state(self, state: State) -> None:
+        """`state` is from `State.to_receive`, and has been filled."""
+        write_state(self.optimizer, self.parameters, state)
+
+    @torch.no_grad()
+    def step(self, lr_factor: float) -> Tensor:
+        """Use up the gradients, and return their norm before clipping."""
+        gradients = []
+        for tensor in self.trained:
+            if tensor.grad is None:  # zeros, as it gets under DDP
+                tensor.grad = torch.zeros_like(tensor)
+            gradients.append(tensor.grad)
+        divisor = self.scaler.current()
+        norm = torch.nn.utils.get_total_norm(gradients).float() / divisor
+        if self.config.clipping_max_norm is not None:
+            divisor *= ((norm + 1e-6) / self.config.clipping_max_norm).clamp(min=1)
+        overflowed = ~norm.isfinite()
+
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates):
+            group.update(lr=peak * lr_factor, lr_factor=lr_factor)
+        if self.guards_itself:
+            self.optimizer.grad_scale, self.optimizer.found_inf = divisor, overflowed.float()
+            self.optimizer.step()
+        elif not overflowed:
+            torch._foreach_div_(gradients, divisor)
+            self.optimizer.step()
+        self.scaler.update(overflowed)
+        for tensor in self.trained:
+            tensor.grad = None
+        return norm

@@ -1,1 +1,0 @@
-"""The loop, one step of it, and what watches them."""
