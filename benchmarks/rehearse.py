@@ -42,9 +42,9 @@ def rehearse(name: str, overrides: tuple[str, ...], ranks: int, gpu: str, as_jso
     if not null_gpu.is_active():
         variables = os.environ | null_gpu.environment(gpu, OWN_GPU + 1)
         os.execve(sys.executable, [sys.executable, *sys.argv], variables)
-    from gpt.training.spec import Resolver
+    from gpt.training.spec import resolve
 
-    counts = count_step(Resolver().resolve(settings).config, ranks)
+    counts = count_step(resolve(settings).config, ranks)
     if as_json:
         echo(json.dumps(counts, indent=2))
     else:
@@ -57,26 +57,30 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
     from torch import distributed as dist
     from torch._dynamo.utils import counters
 
+    from gpt.data.batches import Batch
     from gpt.model.build import construct
     from gpt.training.devices.device import open_device
-    from gpt.training.devices.microbatch import rank_share
+    from gpt.training.devices.failures import explain_failures
+    from gpt.training.devices.microbatch import rows_per_rank
     from gpt.training.devices.world import World
-    from gpt.training.trainer import Trainer, explain_failures
+    from gpt.training.spec import RunSpec
+    from gpt.training.trainer import Trainer
 
-    rank_share(config.train, ranks)
+    rows = rows_per_rank(config.train, ranks)
     device = open_device(config.train, OWN_GPU)
     world = World(device, size=ranks)
     with null_gpu.requests() as start_up, explain_failures(config, world):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
-        trainer = Trainer(construct(config.model, 0), config, world)
+        trainer = Trainer(construct(config.model, 0), RunSpec(config), world)
         trainer.warm_up()
-        batch = torch.zeros(len(trainer.rows), config.model.context_length + 1, dtype=torch.int64)
+        sequences = torch.zeros(rows, config.model.context_length + 1, dtype=torch.int64)
+        batch = Batch.from_sequences(sequences, ranks)
         for step in range(1, SETTLING_STEPS + 1):
-            trainer.step(step, batch, 1 / step)
+            trainer.train_step(trainer.schedule.at(step), batch)
 
     torch.cuda.reset_peak_memory_stats()
     with null_gpu.requests() as requests, triton_traffic() as moved:
-        trainer.step(SETTLING_STEPS + 1, batch, 0.5)
+        trainer.train_step(trainer.schedule.at(SETTLING_STEPS + 1), batch)
     peak = device.peak_memory()
     dist.destroy_process_group()
 
@@ -86,7 +90,7 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
         "device": device.name,
         "precision": device.precision,
         "compiled": device.compiled,
-        "microbatch_size": trainer.microbatch,
+        "microbatch_size": trainer.microbatch_size,
         "launches": kinds["launch"],
         "device_copies": kinds["copy"],
         "collectives": kinds["collective"],

@@ -14,8 +14,8 @@ from measure import gptlab
 import gpt
 from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
 from gpt.data.token_file import token_writer
-from gpt.training import bursts, ending
-from gpt.training.loggers.console import LeadTracker
+from gpt.training import trainer
+from gpt.training.loggers import NonFatal
 from gpt.training.trainer import Trainer
 
 SECONDS: Counter[str] = Counter()
@@ -35,16 +35,16 @@ def clock(owner: Any, name: str) -> None:
 
 def overhead(datasets: Path, folder: Path) -> None:
     """One checkpoint interval. Clocks inside the run keep the machine's drift out of the share."""
-    clock(Trainer, "step")
-    clock(bursts, "loss_sums")
-    clock(ending, "run_steps")
-    clock(LeadTracker, "_each")
+    clock(Trainer, "train_step")
+    clock(trainer, "loss_sums")
+    clock(Trainer, "fit")
+    clock(NonFatal, "log")
     settings = ["train.device=cpu", "data.validation.tokens=20480"]
     report = gpt.train("cpu-small", datasets, run_dir=folder, overrides=settings, stop_after=100)
-    rest = SECONDS["run_steps"] - SECONDS["step"] - SECONDS["loss_sums"]
-    print(f"logging, data and checkpoints: {rest / SECONDS['step']:.1%} of the steps' time")
-    print(f"the live report and TensorBoard: {SECONDS['_each'] / SECONDS['step']:.2%} of it")
-    ratio = 20_480 / SECONDS["loss_sums"] / (report.tokens / SECONDS["step"])
+    rest = SECONDS["fit"] - SECONDS["train_step"] - SECONDS["loss_sums"]
+    print(f"logging, data and checkpoints: {rest / SECONDS['train_step']:.1%} of the steps' time")
+    print(f"the live report and TensorBoard: {SECONDS['log'] / SECONDS['train_step']:.2%} of it")
+    ratio = 20_480 / SECONDS["loss_sums"] / (report.tokens / SECONDS["train_step"])
     print(f"evaluation: {ratio:.2f} times the training rate")
 
 

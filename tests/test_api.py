@@ -139,8 +139,10 @@ def test_calls_from_several_threads_give_what_they_give_one_after_another():
 
 
 def test_an_interrupt_saves_and_then_reaches_the_caller(monkeypatch):
-    step = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *a: signal.raise_signal(signal.SIGINT) or step(*a))
+    step = Trainer.train_step
+    monkeypatch.setattr(
+        Trainer, "train_step", lambda *a: signal.raise_signal(signal.SIGINT) or step(*a)
+    )
     with pytest.raises(KeyboardInterrupt):
         gpt.train("tiny", "datasets")
     assert (report("runs/tiny")["status"], report("runs/tiny")["steps"]) == ("stopped", 1)

@@ -24,10 +24,10 @@ from gpt.parts.binding import available
 from gpt.parts.importer import run_code
 from gpt.training.devices.cpu import has_bf16
 from gpt.training.devices.device import choose_device
-from gpt.training.devices.microbatch import even_sizes, rank_share
+from gpt.training.devices.microbatch import even_sizes, rows_per_rank
 from gpt.training.part_checks import check_parts
 from gpt.training.rates import remember_rate
-from gpt.training.spec import Resolver, RunSpec
+from gpt.training.spec import Loader, RunSpec, resolve
 
 
 class Row(BaseModel):
@@ -74,8 +74,8 @@ def run_bench(
 ) -> Bench:
     """Under torchrun every rank does this, and the processes that they start form the world."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    resolver = Resolver(trust_code)
-    base = resolver.resolve(read_settings(name, overrides))
+    loader = Loader(trust_code)
+    base = resolve(read_settings(name, overrides), loader)
     ours: list[Case] = []
     peers: dict[Config, Case] = {}
     for cell in itertools.product(*(_sweep(sweep, base, ranks) for sweep in sweeps)):
@@ -83,9 +83,9 @@ def run_bench(
             *read_settings(name, overrides),
             *override_settings(map(_by_name, cell), "--sweep"),
         ]
-        recipe = resolver.resolve(settings)
-        rank_share(recipe.config.train, ranks)
-        check_parts(recipe.config, recipe.code)
+        recipe = resolve(settings, loader)
+        rows_per_rank(recipe.config.train, ranks)
+        check_parts(recipe)
         ours.append(case := Case(recipe.config, list(cell), recipe.code))
         for config in _peer_configs(case.config) if peer else ():
             case.peers.append(peers.setdefault(config, Case(config, case.settings, peer=peer)))
@@ -126,7 +126,7 @@ def _by_name(override: str) -> str:
 def _sweep(sweep: str, base: RunSpec, ranks: int) -> list[str]:
     """KEY=A,B as overrides. A key alone stands for all its values, where they are few."""
     key, _, listed = (part.strip() for part in sweep.partition("="))
-    share, imported = rank_share(base.config.train, ranks), run_code(base.code)
+    share, imported = rows_per_rank(base.config.train, ranks), run_code(base.code)
     known: dict[str, Any] = {key: available(kind, imported) for kind, key in PART_KEYS.items()}
     known |= dict.fromkeys(["train.compile", "train.deterministic"], ("false", "true"))
     known["train.microbatch_size"] = even_sizes(share)

@@ -13,16 +13,18 @@ from typing import Any
 import torch
 
 from gpt.config import Config
+from gpt.data.batches import Batch
 from gpt.errors import UserError
 from gpt.model.build import build_model
 from gpt.optim.schedule import Schedule
 from gpt.parts.code import Code
 from gpt.training.devices.cpu import has_bf16
 from gpt.training.devices.device import Device, open_device
-from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.devices.failures import OutOfMemoryError, explain_failures
+from gpt.training.devices.microbatch import microbatch_size, rows_per_rank
 from gpt.training.devices.world import World, join_world
-from gpt.training.spec import bind_config
-from gpt.training.trainer import OutOfMemoryError, Trainer, explain_failures
+from gpt.training.spec import RunSpec, bind_parts
+from gpt.training.trainer import Trainer
 
 MIN_PRODUCTS = 3
 LR_FACTOR = 0.01  # as in early warm-up, where no model blows up on random tokens
@@ -85,7 +87,7 @@ def _serve(
     pipe: Connection, config: Config, code: Code, peer: str | None, trace: Path | None
 ) -> None:
     try:
-        config = bind_config(config, code)
+        config = bind_parts(config, code)
         with join_world(config.train) as world, explain_failures(config, world):
             world = world.for_run(Schedule.of(config))
             _take_turns(pipe, config, world, peer, trace)
@@ -105,12 +107,16 @@ def _take_turns(
     trainer = (
         PeerTrainer(config, world, peer)
         if peer
-        else Trainer(build_model(config.model, config.train.seed), config, world)
+        else Trainer(build_model(config.model, config.train.seed), RunSpec(config), world)
     )
-    shape = (rank_share(config.train, world.size), config.model.context_length + 1)
+    shape = (rows_per_rank(config.train, world.size), config.model.context_length + 1)
 
     def step() -> object:
-        return trainer.step(1, torch.randint(config.model.vocab_size, shape), LR_FACTOR)
+        sequences = torch.randint(config.model.vocab_size, shape)
+        if not isinstance(trainer, Trainer):
+            return trainer.step(1, sequences, LR_FACTOR)
+        first_step = trainer.schedule.at(1)._replace(lr_factor=LR_FACTOR)
+        return trainer.train_step(first_step, Batch.from_sequences(sequences, world.size))
 
     first = _timed(step, device)
     if trace:

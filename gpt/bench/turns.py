@@ -11,7 +11,7 @@ from gpt.config import Config
 from gpt.console import say
 from gpt.errors import RankLostError, UserError
 from gpt.parts.code import Code
-from gpt.training.trainer import OutOfMemoryError
+from gpt.training.devices.failures import OutOfMemoryError
 
 TURN_SECONDS = 0.5
 MIN_TURNS = 6

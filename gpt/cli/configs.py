@@ -38,9 +38,9 @@ def _checked(name: str, overrides: tuple[str, ...], trust_code: bool) -> "Config
     if not config.imports and not any(choice.options for choice in config.choices.values()):
         return config  # without waiting for torch
 
-    from gpt.training.spec import Resolver
+    from gpt.training.spec import Loader, resolve
 
-    resolved = Resolver(trust_code).resolve(settings).config
+    resolved = resolve(settings, Loader(trust_code)).config
     return resolved.model_copy(update={"imports": config.imports})
 
 

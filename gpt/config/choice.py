@@ -13,6 +13,7 @@ PART_KEYS = {
     "head": "model.head",
     "positions": "model.positions",
     "init": "model.init",
+    "loss": "train.loss",
     "optimizer": "train.optimizer",
     "schedule": "train.schedule",
 }

@@ -194,6 +194,8 @@ class TrainConfig(Section):
     """Sequences per step, over all ranks."""
     microbatch_size: Annotated[CountOrAuto, FREE] = 12
     """The most sequences that one rank takes at once, or [`auto`](performance.md#microbatches)."""
+    loss: Part = Choice("cross_entropy")
+    """What training minimises. The losses that a run reports are always the cross-entropy."""
     optimizer: Part = Choice("adamw")
     """`adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     learning_rate: NotNegative = 1.4e-3

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from gpt import files
 from gpt.config import Config, Slice
-from gpt.data.batches import batch_at
 from gpt.data.builtin import BUILTIN_DATASETS, prepare_builtin
 from gpt.data.checksums import full_checksum
 from gpt.data.dataset_folder import FORMAT_VERSION, RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
 from gpt.data.download import download, public_origin, remove_partials
-from gpt.data.mixture import Indices, counts
+from gpt.data.mixture import counts
 from gpt.data.plausibility import check_plausible
 from gpt.data.token_file import CONVERT_HINT, TokenFile
 from gpt.data.unseen import ConsumedData, Unseen
@@ -45,9 +44,6 @@ class TokenData:
     hub_datasets: list[str]
     visits: list[Sequence[ConsumedData]]
     """For each training file, what the model's earlier runs have read of it."""
-
-    def batch(self, step: int, config: Config, rows: range) -> Indices:
-        return batch_at(step, self.train, config, rows, self.visits)
 
 
 def role(side: str, number: int) -> str:

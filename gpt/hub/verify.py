@@ -35,7 +35,7 @@ def fault_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | 
     except Exception as error:  # from transformers, or from any part
         return f"it fails with {type(error).__name__} ({first_line(error)})"
     if mismatches := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        return f"{mismatchs[0]} has no place"
+        return f"{mismatches[0]} has no place"
     if has_outputs and not (outputs and computes(model, outputs)):
         return "its logits are not ours"
     return None

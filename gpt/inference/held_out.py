@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpt.config import Slice
+from gpt.data.batches import Batch
 from gpt.data.token_file import TokenFile
 from gpt.model.objective import cross_entropies
 from gpt.model.passes import measuring
@@ -38,26 +39,29 @@ def loss_sums(
     part: Slice,
     length: int,
     dtype: torch.dtype,
-    share: tuple[int, int] = (0, 1),
+    shard: tuple[int, int] = (0, 1),
     carry_on: Callable[[float], bool] = lambda done: True,
 ) -> Tensor:
-    """The count, sum and sum of squares of sequences' losses, for rank `share[0]` of `share[1]`.
+    """The count, sum and sum of squares of sequences' losses, for rank `shard[0]` of `shard[1]`.
 
     The batches are the same for any number of ranks, and only their owners change. Before each
-    one, `carry_on` is told the share of the work that is done, and may end it.
+    one, `carry_on` is told the fraction of the work that is done, and may end it.
     """
     device = model.device
     rows = max(1, (2048 if device.type == "cpu" else 8192) // length)
     count = file.count_sequences(length, part)
     sums = torch.zeros(3, dtype=torch.float64)
 
-    for first in range(0, count, rows)[share[0] :: share[1]]:
+    rank, ranks = shard
+    for first in range(0, count, rows)[rank::ranks]:
         if not carry_on(first / count):
             break
         indices = np.arange(first, min(first + rows, count))
-        batch = torch.from_numpy(file.sequences(indices, length, part.start)).to(device)
+        sequences = torch.from_numpy(file.sequences(indices, length, part.start))
+        batch = Batch.from_sequences(sequences.to(device))
         with measuring(model):
             reseed("held out", first, device=device)
-            means = cross_entropies(model, batch, dtype).cpu().double().view(-1, length).mean(1)
+            losses = cross_entropies(model, batch, dtype)
+        means = losses.cpu().double().view(-1, length).mean(1)
         sums += torch.stack([torch.ones_like(means), means, means.square()]).sum(1)
     return sums

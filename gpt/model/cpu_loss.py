@@ -17,7 +17,7 @@ SAFE_EXPONENT = 40  # bf16 and fp32 reach from exp(-87) to exp(88)
 def loss_by_slices(
     features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocabulary: int
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The summed loss times `scale`, and its two gradients. None if the logits are too extreme.
+    """Each row's loss, and the two gradients of `scale` times their sum. None for extreme logits.
 
     The rows of `head` from `vocabulary` on are padding.
     """
@@ -47,4 +47,4 @@ def loss_by_slices(
     for block, head_slice, d_head_slice in zip(slices, head_slices, d_head.split(width)):
         d_features += block @ head_slice
         d_head_slice.copy_(block.T @ scaled_features)
-    return scale * losses.sum(), d_features.mul_(row_scale).bfloat16(), d_head
+    return losses, d_features.mul_(row_scale).bfloat16(), d_head

@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gpt.data.batches import IGNORE_INDEX
 from gpt.model.cpu_loss import loss_by_slices
 from gpt.model.logit_cap import NO_CAP, LogitCap
 
-# Half-precision matrix products are much slower when a side is not a multiple of this.
+# Half-precision matmuls are much slower when a side is not a multiple of this.
 ALIGNMENT = 64
-# The most terms that a matrix product may sum, by device. On M1 and M2 Macs, longer sums are
+# The most terms that a matmul may sum, by device. On M1 and M2 Macs, longer sums are
 # reported to read past their operands (pytorch issues 177116 and 195163).
 LONGEST_SUM = {"mps": 2**15 - ALIGNMENT}
 CACHED_LOGITS = 2**20  # that a CPU's thread takes through the softmax at once
 
 LossAndGradients = tuple[Tensor, Tensor, Tensor]
-"""The loss, and its gradients for the features and for the head."""
+"""The loss, and its scaled gradients for the features and for the head."""
 
 
 def usual_chunk(device: torch.device, dtype: torch.dtype) -> int:
-    """Enough rows for the matrix products to run at full speed."""
+    """Enough rows for the matmuls to run at full speed."""
     return 1024 if device.type == "cpu" and dtype == torch.float32 else 2048
 
 
@@ -42,10 +43,13 @@ def head_loss(
 ) -> Tensor:
     """`scale` times the summed loss of (N, D) features, `chunk` rows at a time (0: all at once).
 
+    A row whose target is IGNORE_INDEX adds nothing to the loss or to any gradient.
+
     The scale goes in, rather than onto the result, because the gradients are made here: fp16
     would lose the small ones before a scale applied afterwards could lift them.
     """
-    if longest := LONGEST_SUM.get(head.device.type):  # only chunks split the sum over V
+    longest = LONGEST_SUM.get(head.device.type)
+    if longest:  # only chunks split the sum over V
         chunk = min(chunk or longest, longest)
     return _FusedLoss.apply(features.to(dtype), head, targets, scale, chunk, cap.bound, cap.curve)
 
@@ -62,12 +66,14 @@ def token_losses(
     """The (N,) fp32 loss of each row."""
     padded, losses = _padded(head, dtype), []
     buffer = padded.new_empty(min(chunk, len(features)), len(padded))
-    for rows, chunk_targets in zip(features.to(dtype).split(chunk), targets.split(chunk)):
+    for rows, chunk_targets in zip(
+        features.to(dtype).split(chunk), targets.clamp(min=0).split(chunk)
+    ):
         logits = torch.mm(rows, padded.T, out=buffer[: len(rows)])
         for tile, tile_targets in _tiles(logits, chunk_targets):
             tile_losses, _, _ = _softmax(tile, tile_targets, len(head), cap)
             losses.append(tile_losses)
-    return torch.cat(losses)
+    return torch.cat(losses).where(targets != IGNORE_INDEX, 0)
 
 
 def _padded(head: Tensor, dtype: torch.dtype) -> Tensor:
@@ -102,7 +108,7 @@ def _softmax(
 def _by_softmax(
     features: Tensor, head: Tensor, targets: Tensor, scale: Tensor, vocabulary: int, cap: LogitCap
 ) -> LossAndGradients:
-    """For one chunk, on any device and for any logits."""
+    """For one chunk, on any device and for any logits. The loss is each row's own, unscaled."""
     # Only fp16 needs the scale early. Otherwise it goes onto the far smaller features.
     is_fp16 = head.dtype == torch.float16
     late_scale = 1 if is_fp16 else scale
@@ -121,7 +127,7 @@ def _by_softmax(
     for d_part, head_part in zip(d_logits.split(longest, 1), head.split(longest)):
         d_features.addmm_(d_part, head_part)
     d_head = d_logits.T @ (features * late_scale)
-    return scale * torch.cat(losses).sum(), d_features.mul_(late_scale), d_head.float()
+    return torch.cat(losses), d_features.mul_(late_scale), d_head.float()
 
 
 def _in_chunks(
@@ -135,10 +141,15 @@ def _in_chunks(
     curve: str,
 ) -> LossAndGradients:
     def of_chunk(rows: slice) -> LossAndGradients:
-        inputs = features[rows], head, targets[rows], scale, vocabulary
+        # A row of zeros gives the head no gradient, whatever its target.
+        is_scored = targets[rows] != IGNORE_INDEX
+        scored_features = features[rows].where(is_scored[:, None], 0)
+        inputs = scored_features, head, targets[rows].clamp(min=0), scale, vocabulary
         has_shortcut = head.is_cpu and head.dtype == torch.bfloat16 and not bound
         found = loss_by_slices(*inputs) if has_shortcut else None
-        return found or _by_softmax(*inputs, LogitCap(bound, curve))
+        losses, d_features, d_head = found or _by_softmax(*inputs, LogitCap(bound, curve))
+        d_features.masked_fill_(~is_scored[:, None], 0)
+        return scale * losses.where(is_scored, 0).sum(), d_features, d_head
 
     loss, first_d_features, d_head = of_chunk(slice(chunk))
     d_features = [first_d_features]
@@ -180,8 +191,9 @@ def _at_once(
     d_logits = (weights / total - is_target.float()) * scale
     if slope is not None:
         d_logits = d_logits * slope
-    d_logits = d_logits.to(head.dtype)
-    return scale * losses.sum(), d_logits @ head, d_logits.T @ features
+    is_scored = targets[:, None] != IGNORE_INDEX
+    d_logits = d_logits.where(is_scored, 0).to(head.dtype)
+    return scale * losses.where(is_scored, 0).sum(), d_logits @ head, d_logits.T @ features
 
 
 class _FusedLoss(torch.autograd.Function):

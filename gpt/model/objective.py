@@ -1,56 +1,115 @@
-"""From tokens to losses: the one that is minimised, and the one that is measured."""
+"""From a Batch to its loss, and to the other numbers that a step logs.
+
+Shapes: B sequences of T tokens, width D, a vocabulary of V.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gpt.config import TrainConfig
+from gpt.data.batches import IGNORE_INDEX, Batch
 from gpt.model.loss import head_loss, token_losses, usual_chunk
 from gpt.model.precision import autocast
+from gpt.model.registry import register
 from gpt.model.scalars import ADDED_LOSSES, finish_collecting, start_collecting
 from gpt.model.transformer import GPT
 
+Scalars = dict[str, Tensor]
+
+
+class Prediction(NamedTuple):
+    """What a `loss` part gets from the model."""
+
+    model: GPT
+    features: Tensor
+    """(B, T, D): the input of the model's head."""
+    cross_entropy: Tensor
+    """`scale` times the sum over the scored tokens."""
+
+    def logits(self) -> Tensor:
+        """(B, T, V). They take much memory, which the cross-entropy does without."""
+        return self.model.logits(self.features)
+
+
+Loss = Callable[[Prediction, Batch, Tensor], Tensor]
+"""From a prediction, its batch and `scale` to what training minimises."""
+
+
+@register("loss", "cross_entropy")
+class CrossEntropy:
+    def __init__(self, config: TrainConfig | None = None) -> None: ...
+
+    def __call__(self, prediction: Prediction, batch: Batch, scale: Tensor) -> Tensor:
+        return prediction.cross_entropy
+
 
 class Objective(nn.Module):
-    """The model with its loss, so that both are in the compiled graph and under DDP."""
+    """The model together with its loss, so that torch.compile and DDP cover both."""
 
-    def __init__(self, model: GPT, dtype: torch.dtype = torch.float32, chunk: int = 256) -> None:
+    def __init__(
+        self,
+        model: GPT,
+        dtype: torch.dtype = torch.float32,
+        chunk: int = 256,
+        loss: Loss | None = None,
+    ) -> None:
+        """`chunk` is the most rows of logits to hold at once. 0 means all of them."""
         super().__init__()
         self.model = model
-        self.dtype, self.chunk = dtype, chunk
+        self.dtype = dtype
+        self.chunk = chunk
+        self.loss = loss or CrossEntropy()
 
-    def forward(self, batch: Tensor, scale: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """`scale` times what is minimised, summed over the tokens, and the scalars to log.
+    def forward(self, batch: Batch, scale: Tensor) -> tuple[Tensor, Scalars]:
+        """Returns what to minimise, and the numbers to log.
 
-        `loss` is the cross-entropy alone, scaled and summed likewise. The rest are the parts'.
+        A step adds up its microbatches' losses, so each is a sum over tokens, times a `scale`
+        that turns the step's sum into a mean. The logged `loss` is the cross-entropy alone. Any
+        module can log a further number by calling `gpt.log_metric` in its `forward`.
         """
         start_collecting()
-        features, targets = self.model.features(batch[:, :-1]), batch[:, 1:].flatten()
-        if (factors := self.model.last_matmul(features)) is None:
-            loss = scale * _unfused_losses(self.model, features, targets).sum()
-        else:
-            rows, head = factors[0].flatten(0, 1), factors[1]
-            loss = head_loss(rows, head, targets, scale, self.dtype, self.chunk, self.model.cap)
-        scalars = finish_collecting(batch.device)
+        features = self.model.features(batch.inputs, positions=batch.positions)
+        cross_entropy = self._cross_entropy(features, batch.targets.flatten(), scale)
+        total = self.loss(Prediction(self.model, features, cross_entropy), batch, scale)
+        scalars = finish_collecting(features.device)
 
-        total = loss
+        # What modules have passed to `gpt.add_loss` is a mean for one token.
         for name, value in scalars.items():
             if name.startswith(ADDED_LOSSES):
-                total = total + scale * len(targets) * value
-        return total, {name: value.detach() for name, value in {"loss": loss, **scalars}.items()}
+                scored_tokens = (batch.targets != IGNORE_INDEX).sum()
+                total = total + scale * scored_tokens * value
+
+        scalars = {"loss": cross_entropy, **scalars}
+        return total, {name: value.detach() for name, value in scalars.items()}
+
+    def _cross_entropy(self, features: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+        """Where the head ends in a matmul, that is fused with the loss to save memory."""
+        operands = self.model.last_matmul(features)
+        if operands is None:
+            return scale * _unfused_losses(self.model, features, targets).sum()
+        rows, head = operands
+        rows = rows.flatten(0, 1)
+        return head_loss(rows, head, targets, scale, self.dtype, self.chunk, self.model.cap)
 
 
 @torch.no_grad()
-def cross_entropies(model: GPT, batch: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of each token that `batch` predicts, in fp32."""
-    targets = batch[:, 1:].flatten()
-    with autocast(batch.device, dtype):
-        features = model.features(batch[:, :-1])
-        if (factors := model.last_matmul(features)) is None:
+def cross_entropies(model: GPT, batch: Batch, dtype: torch.dtype) -> Tensor:
+    """For evaluation: the (B x T,) fp32 loss of each target. One that is not scored gets 0."""
+    targets, device = batch.targets.flatten(), batch.inputs.device
+    with autocast(device, dtype):
+        features = model.features(batch.inputs, positions=batch.positions)
+        operands = model.last_matmul(features)
+        if operands is None:
             return _unfused_losses(model, features, targets)
-    rows, head = factors[0].flatten(0, 1), factors[1]
-    chunk = usual_chunk(batch.device, dtype)
-    return token_losses(rows, head, targets, dtype, chunk, model.cap)
+    rows, head = operands
+    rows = rows.flatten(0, 1)
+    return token_losses(rows, head, targets, dtype, usual_chunk(device, dtype), model.cap)
 
 
 def _unfused_losses(model: GPT, features: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(model.logits(features).flatten(0, 1).float(), targets, reduction="none")
+    logits = model.logits(features).flatten(0, 1).float()
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="none")

@@ -128,8 +128,8 @@ def assemble(config: ModelConfig, seed: int, weights: Mapping[str, Tensor], orig
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     if mismatch := first_mismatch(shapes, model.state_dict()):
         raise UserError(
-            f"The weights of {origin} do not fit the model: {mismatch}. Use the config and the code "
-            "that they were trained with."
+            f"The weights of {origin} do not fit the model: {mismatch}. Use the config and the "
+            "code that they were trained with."
         )
     model.load_state_dict(weights)
     return model.eval()

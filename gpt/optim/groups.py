@@ -40,8 +40,8 @@ def name_rates(model: GPT, groups: list[Group]) -> dict[str, float]:
     rate_of = {id(tensor): float(group["lr"]) for group in groups for tensor in group["params"]}
     moved: dict[float, dict[str, None]] = defaultdict(dict)
     for role in roles(model):
-        if (rate := rate_of.get(id(role.parameter))) is not None:
-            moved[rate][_plain_name(role)] = None
+        if id(role.parameter) in rate_of:
+            moved[rate_of[id(role.parameter)]][_plain_name(role)] = None
     named: dict[str, float] = {}
     for rate, names in moved.items():
         name = ", ".join(names)

@@ -86,7 +86,8 @@ class Muon(AdamW):
         self.world, self.steps, self.coefficients = world, steps, coefficients
         self.decay = config.weight_decay if decay is None else decay
         self.stacks = [Stack(members, shape) for shape, members in by_shape.items()]
-        if matrices := [tensor for stack in self.stacks for tensor in stack.parameters]:
+        matrices = [tensor for stack in self.stacks for tensor in stack.parameters]
+        if matrices:
             self.param_groups.append({"params": matrices, "lr": config.muon_learning_rate})
         for stack in self.stacks:
             for tensor, momentum in zip(stack.parameters, stack.split(stack.momentum)):
@@ -119,7 +120,7 @@ class Muon(AdamW):
         for group in by_wide_shape.values():
             directions = self._orthogonalise_together([m for wide, _ in group for m in wide])
             for wide, gain in group:
-                # A factor with a dimension makes this an fp32 product.
+                # A factor with a dimension makes this an fp32 multiplication.
                 torch.mul(directions[: len(wide)], rate[None] * gain, out=wide)
                 directions = directions[len(wide) :]
 
@@ -127,10 +128,10 @@ class Muon(AdamW):
         torch._foreach_sub_(weights, updates)
 
     def _orthogonalise_together(self, updates: list[Tensor]) -> Tensor:
-        """Each rank does its share. The last shares are padded to the same size."""
-        share = -(-len(updates) // self.world.size)
-        mine = updates[self.world.rank * share :][:share]
-        padded = torch.stack(mine + updates[:1] * (share - len(mine)))
+        """Each rank does its shard. The last shards are padded to the same size."""
+        shard = -(-len(updates) // self.world.size)
+        mine = updates[self.world.rank * shard :][:shard]
+        padded = torch.stack(mine + updates[:1] * (shard - len(mine)))
         return self.world.concatenate(
             orthogonalise(padded, self.dtype, self.steps, self.coefficients)
         )

@@ -1,4 +1,4 @@
-"""From gradients to new weights, through any optimizer."""
+"""From gradients to new weights: clipping, the learning rate, and the update itself."""
 
 import inspect
 from collections.abc import Iterator
@@ -50,38 +50,40 @@ class LossScaler:
 class OptimizerWrapper:
     """Unscale, clip and update, or skip a gradient that is not finite.
 
-    An optimizer that can do that on the device, as ours and torch's fused ones can, never makes
-    the host wait.
+    The update is that of `inner`, the optimizer that the config names. One that can skip a step
+    on the device, as ours and torch's fused ones can, never makes the host wait.
     """
 
     def __init__(self, model: GPT, config: TrainConfig, world: "World") -> None:
-        self.model, self.config, self.scaler = model, config, LossScaler(world.device)
+        self.model = model
+        self.config = config
+        self.scaler = LossScaler(world.device)
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.trained = [tensor for tensor in model.parameters() if tensor.requires_grad]
         offered = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
         groups = parameter_groups(model, config)
         with seeded(config.seed, "optimizer", device=world.device.target):
-            self.optimizer: Any = instantiate(
+            self.inner: Any = instantiate(
                 "optimizer", config.optimizer, groups, config=config, world=world, **offered
             )
-        arguments = inspect.signature(self.optimizer.step).parameters.values()
+        arguments = inspect.signature(self.inner.step).parameters.values()
         if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in arguments):
             raise UserError(
                 f"train.optimizer {config.optimizer} needs a closure, but a step computes its "
                 "gradient only once. Choose one whose `step` needs no argument."
             )
         # Schedule-free and averaging optimizers hold other weights for evaluation.
-        self.has_modes = hasattr(self.optimizer, "train") and hasattr(self.optimizer, "eval")
+        self.has_modes = hasattr(self.inner, "train") and hasattr(self.inner, "eval")
         if self.has_modes:
-            self.optimizer.train()
-        self.constants = read_state(self.optimizer, self.parameters).constants
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.named_rates = name_rates(model, self.optimizer.param_groups)
-        can_guard = getattr(self.optimizer, "_step_supports_amp_scaling", False)
-        self.guards_itself = can_guard and world.device.optimizer_guards_itself
+            self.inner.train()
+        self.constants = read_state(self.inner, self.parameters).constants
+        self.peak_rates = [group["lr"] for group in self.inner.param_groups]
+        self.named_rates = name_rates(model, self.inner.param_groups)
+        can_skip = getattr(self.inner, "_step_supports_amp_scaling", False)
+        self.skips_on_device = can_skip and world.device.optimizer_guards_itself
 
     def state(self) -> State:
-        state = read_state(self.optimizer, self.parameters, self.constants)
+        state = read_state(self.inner, self.parameters, self.constants)
         state.tensors |= {"scaler.scale": self.scaler.scale, "scaler.quiet": self.scaler.quiet}
         return state
 
@@ -93,14 +95,14 @@ class OptimizerWrapper:
             return
         with keeping_weights(self.model):  # as the way back may round
             with torch.no_grad():
-                self.optimizer.eval()
+                self.inner.eval()
             yield
             with torch.no_grad():
-                self.optimizer.train()
+                self.inner.train()
 
     def load_state(self, state: State) -> None:
         """`state` is from `State.to_receive`, and has been filled."""
-        write_state(self.optimizer, self.parameters, state)
+        write_state(self.inner, self.parameters, state)
 
     @torch.no_grad()
     def step(self, lr_factor: float) -> Tensor:
@@ -110,20 +112,23 @@ class OptimizerWrapper:
             if tensor.grad is None:  # zeros, as it gets under DDP
                 tensor.grad = torch.zeros_like(tensor)
             gradients.append(tensor.grad)
+
+        # Unscaling and clipping are one division, which a fused optimizer does as it reads.
         divisor = self.scaler.current()
         norm = torch.nn.utils.get_total_norm(gradients).float() / divisor
         if self.config.clipping_max_norm is not None:
             divisor *= ((norm + 1e-6) / self.config.clipping_max_norm).clamp(min=1)
         overflowed = ~norm.isfinite()
 
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates):
+        for group, peak in zip(self.inner.param_groups, self.peak_rates):
             group.update(lr=peak * lr_factor, lr_factor=lr_factor)
-        if self.guards_itself:
-            self.optimizer.grad_scale, self.optimizer.found_inf = divisor, overflowed.float()
-            self.optimizer.step()
+        if self.skips_on_device:
+            self.inner.grad_scale = divisor
+            self.inner.found_inf = overflowed.float()
+            self.inner.step()
         elif not overflowed:
             torch._foreach_div_(gradients, divisor)
-            self.optimizer.step()
+            self.inner.step()
         self.scaler.update(overflowed)
         for tensor in self.trained:
             tensor.grad = None

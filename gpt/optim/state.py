@@ -167,9 +167,8 @@ def write_state(optimizer: Any, parameters: Mapping[str, Tensor], state: State) 
                     for n, item in enumerate(node[sequence])
                 ]
                 return deque(items, longest) if sequence == "deque" else SEQUENCES[sequence](items)
-            case {"class": name, "attributes": attributes} if kind := _helper_class(
-                optimizer, name
-            ):
+            case {"class": name, "attributes": attributes} if _helper_class(optimizer, name):
+                kind: Any = _helper_class(optimizer, name)
                 helper = own if type(own) is kind else object.__new__(kind)
                 decode(attributes, vars(helper))
                 return helper

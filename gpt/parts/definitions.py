@@ -25,14 +25,14 @@ NOT_COUNTED = (
     "gpt/training/checkpointing/",
     "gpt/training/loggers/",
     "gpt/training/compile_check.py",
-    "gpt/training/probes.py",
+    "gpt/training/spec.py",
     "gpt/training/signals.py",
 )
 # Where every run starts in the rest.
 ENTRY_POINTS = (
     "gpt.model.build.build_model",
     "gpt.model.build.nudge",
-    "gpt.training.bursts.run_steps",
+    "gpt.training.trainer.Trainer",
 )
 
 # Functions with such names act on something, even where their result is only assigned.

@@ -40,7 +40,8 @@ def _narrowest(config: ModelConfig, *versions_of_its_parts: object) -> ModelConf
         if small == config:
             break
         with suppress(Exception):  # if it is not about the sizes, the model itself raises it again
-            with measuring(model := construct(small, 0)), torch.no_grad():
+            model = construct(small, 0)
+            with measuring(model), torch.no_grad():
                 model(fixed_ids(1, small.context_length, small.vocab_size))
             return small
     return config

@@ -16,7 +16,7 @@ from gpt.study.grid import LIST_KEYS, MAX_RUNS, TEST_SETS_KEY, Grid, meaning
 from gpt.study.results import read_result
 from gpt.study.sequential import InterimAnalyses
 from gpt.study.trials import Trial, Variant
-from gpt.training.spec import Resolver
+from gpt.training.spec import Loader, resolve
 
 Rung = dict[str, list[Variant]]
 """By arm, the points that its grid lists."""
@@ -35,7 +35,7 @@ class Study:
     """From the least compute to the most. Without a ladder there is one, with an empty name."""
     overrides: dict[str, str]
     out: Path
-    resolver: Resolver
+    loader: Loader
     spellings: Spellings
     _moved: dict[tuple[Variant, str, str], Variant | None] = field(default_factory=dict)
 
@@ -62,7 +62,7 @@ class Study:
             settings = list(cell.settings)
             settings[last] = settings[last]._replace(value=value)
             try:
-                recipe = self.resolver.resolve(settings)
+                recipe = resolve(settings, self.loader)
                 tuned = _respelt(cell.tuned | {key: value}, self.spellings)
                 new = replace(cell, tuned=tuned, settings=settings, recipe=recipe)
             except UserError:
@@ -95,7 +95,7 @@ def load_study(
     if (tested := len(ladder) * len(arms) * looks.last) > MAX_RUNS:
         raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
     most_points = max(1, (MAX_RUNS - tested) // (len(ladder) * len(arms) * file.grid_seeds))
-    grid = Grid(Resolver(trust_code), most_points)
+    grid = Grid(Loader(trust_code), most_points)
     spellings = _earlier_spellings(out)
     rungs = {
         rung: _rung(rung, [*shared, *own, *overrides], arms, file, path, grid, spellings)
@@ -110,7 +110,7 @@ def load_study(
     order = [compute[flops] for flops in sorted(compute)]
     given = {shown_key(s.key): str(shown(s.key, s.value)) for s in overrides if s.key != "imports"}
     return Study(
-        path.stem, file, looks, {n: rungs[n] for n in order}, given, out, grid.resolver, spellings
+        path.stem, file, looks, {n: rungs[n] for n in order}, given, out, grid.loader, spellings
     )
 
 

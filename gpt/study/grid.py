@@ -12,7 +12,7 @@ from gpt.errors import UserError, suggest
 from gpt.parts.binding import available
 from gpt.parts.importer import run_code
 from gpt.parts.options import Option, options_of, read_option
-from gpt.training.spec import Resolver, RunSpec
+from gpt.training.spec import Loader, RunSpec, resolve
 
 MAX_RUNS = 2000
 TEST_SETS_KEY = "data.test_sets"
@@ -27,7 +27,7 @@ class Point(NamedTuple):
 
 @dataclass
 class Grid:
-    resolver: Resolver
+    loader: Loader
     most_points: int
     known_options: set[str] = field(default_factory=set)
     """The dotted keys of the options that some arm's parts have."""
@@ -50,7 +50,7 @@ class Grid:
             for tuned, chosen in self._expand(named, lists):
                 whole = [*base, *chosen]
                 points[str(parts | tuned)] = Point(
-                    parts | tuned, whole, self.resolver.resolve(whole)
+                    parts | tuned, whole, resolve(whole, self.loader)
                 )
                 self._check_count(len(points))
         order = [setting.key for setting in [*shared, *own]]
@@ -91,7 +91,7 @@ class Grid:
 
     def _options(self, settings: list[Setting]) -> dict[str, Option]:
         choices = build_config([s for s in settings if names_a_part(s)]).choices
-        imported, options = run_code(self.resolver.imported(settings)), {}
+        imported, options = run_code(self.loader.code(settings)), {}
         for kind, choice in choices.items():
             if factory := available(kind, imported).get(choice):
                 for name, option in options_of(kind, choice, factory).items():

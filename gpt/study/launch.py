@@ -88,7 +88,7 @@ class Launcher:
         torchrun = [*TORCHRUN, f"--nproc_per_node={ranks}"] if ranks > 1 else []
         train = ["-m", "gpt", "train", str(config), str(self.store.datasets.absolute())]
         command = [sys.executable, *torchrun, *train, f"--run-dir={folder}"]
-        if self.store.study.resolver.trust_code:
+        if self.store.study.loader.trust_code:
             command.append("--trust-code")
         if self.store.accepted_changes:  # the ledger still refuses any other, once the run ends
             command.append("--accept-code-change")

@@ -17,7 +17,7 @@ from gpt.parts.provenance import PACKAGE
 from gpt.parts.syntax import strings_in
 from gpt.parts.tiny_model import tiny_config
 from gpt.study.trials import Variant
-from gpt.training.part_checks import ALONE, optimizers_group
+from gpt.training.part_checks import ALONE, optimizer_process_group
 from gpt.training.unread_settings import DEFAULTS, READERS, ignored_settings, value_of
 
 # A part may ignore these without stopping the run, since something else reads them.
@@ -72,7 +72,7 @@ def _identity(kind: str, config: Config) -> object:
 def _of_settings(kind: str, arm: Variant, baseline: Variant) -> Iterator[str]:
     lost = _settings_read(kind, baseline) - _settings_read(kind, arm)
     if not is_ours(kind, arm.config.choices[kind]):
-        with optimizers_group(arm.config, ALONE):
+        with optimizer_process_group(arm.config, ALONE):
             ignored = ignored_settings(arm.config, ALONE)
         lost |= {key for key in ignored if kind in READERS[key].kinds}
     # A switch that is off, as it is by default, asks for nothing.

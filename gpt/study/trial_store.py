@@ -21,9 +21,9 @@ from gpt.study.design import Study
 from gpt.study.side_effects import side_effects
 from gpt.study.trials import Outcome, Trial, Variant
 from gpt.study.trunks import Trunks
-from gpt.training.code_identity import own_kinds
 from gpt.training.part_checks import check_parts, warnings_on_parts
 from gpt.training.preflight import Preflight
+from gpt.training.spec import own_kinds
 
 WHOLE_CONFIG = re.compile(
     rb"model:\n( .*\n)+data:\n( .*\n)+train:\n( .*\n)+wandb:\n( .*\n)+(imports:.*\n([- ] .*\n)*)?"
@@ -99,7 +99,7 @@ class TrialStore:
                 preflight = Preflight(cell.recipe, self.datasets, self.ranks, is_dry=self.is_dry)
                 self._vet(cell)
                 if not self.is_dry:
-                    _ = preflight.experiment  # of the code as it is now, and not hours later
+                    _ = preflight.record  # of the code as it is now, and not hours later
             except UserError as error:
                 raise UserError(f"Arm {cell.name}: {error}") from error
             self.preflights[cell] = preflight
@@ -164,7 +164,7 @@ class TrialStore:
         settings = train if own_kinds(config) else (train.schedule, train.init_from)
         parts = (config.model, settings, cell.recipe.code.digest)
         if parts not in self._vetted:
-            check_parts(config, cell.recipe.code)
+            check_parts(cell.recipe)
             for remark in warnings_on_parts(config):
                 say(f"Arm {cell.name}: {remark}")
             if train.init_from:

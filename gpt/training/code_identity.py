@@ -13,20 +13,20 @@ from gpt.config.choice import PART_KEYS
 from gpt.config.loading import part_key
 from gpt.errors import UserError
 from gpt.model.outputs import computes
-from gpt.model.registry import factory_of, is_ours
+from gpt.model.registry import factory_of, instantiate
 from gpt.model.weights import assemble, read_header, read_tensors
 from gpt.parts.checks.traits import depends_on_microbatch
 from gpt.parts.code import Code, read_code
 from gpt.parts.definitions import Definitions, digest, reachable_definitions
 from gpt.parts.inputs import files_read, has_read_files, input_checksum, input_checksums
 from gpt.parts.options import defaults_of
-from gpt.parts.provenance import PACKAGE, Checkout, unzipped_package, zipped_package
-from gpt.parts.tiny_model import noisy_tiny_model
+from gpt.parts.provenance import PACKAGE, checkout, unzipped_package, zipped_package
 from gpt.records.checkpoint import WEIGHTS_FILE, damage
 from gpt.records.code_folder import CODE_FOLDER, DIFF_FILE, PACKAGE_FILE, Snapshot
 from gpt.records.identity import CodeRecord
 from gpt.records.local_paths import LOCAL_PATH
 from gpt.records.run_record import RunRecord
+from gpt.training.spec import RunSpec, own_kinds
 
 LONGEST_DIFF = 60  # lines, in a message
 
@@ -53,16 +53,19 @@ OTHER_LOGITS = CodeDifference(
 )
 
 
-def describe_code(config: Config, code: Code, checkout: Checkout) -> CodeRecord:
+def describe_code(spec: RunSpec, commit: str | None) -> CodeRecord:
+    config, code = spec.config, spec.code
     options: dict[str, Any] = {}
     for kind, choice in config.choices.items():
         options |= defaults_of(kind, choice, factory_of(kind, choice))
     options |= {k: v for k, v in config.fixed_settings().items() if part_key(k) not in (None, k)}
-    is_microbatch_fixed = depends_on_microbatch(noisy_tiny_model(config.model))
+    has_own_loss = "loss" in own_kinds(config)
+    own_loss = instantiate("loss", config.train.loss, config.train) if has_own_loss else None
+    is_microbatch_fixed = depends_on_microbatch(config.model, own_loss)
     definitions = definitions_of(config, code)
     return CodeRecord(
         version=gpt.__version__,
-        commit=checkout.commit,
+        commit=commit,
         files=code.checksums,
         own_digest=digest(definitions.own),
         package_digest=digest(definitions.package),
@@ -73,23 +76,20 @@ def describe_code(config: Config, code: Code, checkout: Checkout) -> CodeRecord:
     )
 
 
-def late_inputs(record: CodeRecord, config: Config, code: Code) -> dict[str, str]:
-    """The files that the user's code has first read since `record` was made."""
-    paths = files_read(code, definitions_of(config, code)) if has_read_files(code) else ()
-    return {
-        str(path): input_checksum(str(path)) for path in paths if str(path) not in record.inputs
-    }
+def late_inputs(spec: RunSpec, known: Collection[str]) -> dict[str, str]:
+    """The checksums of the files that the user's code has read, and that are not yet `known`."""
+    if not has_read_files(spec.code):
+        return {}
+    paths = map(str, files_read(spec.code, definitions_of(spec.config, spec.code)))
+    return {path: input_checksum(path) for path in paths if path not in known}
 
 
-def take_snapshot(code: Code, checkout: Checkout) -> Snapshot:
-    diff = {DIFF_FILE: checkout.diff} if checkout.diff else {}
-    kept = code.files | diff | {PACKAGE_FILE: zipped_package()}
-    return Snapshot(kept, gpt.__version__, checkout.commit)
-
-
-def own_kinds(config: Config) -> list[str]:
-    """Those for which a bound config has a part of the user's."""
-    return [kind for kind, choice in config.choices.items() if not is_ours(kind, choice)]
+def take_snapshot(code: Code) -> Snapshot:
+    commit, diff = checkout()
+    kept = code.files | {PACKAGE_FILE: zipped_package()}
+    if diff:
+        kept[DIFF_FILE] = diff
+    return Snapshot(kept, gpt.__version__, commit)
 
 
 def definitions_of(config: Config, code: Code) -> Definitions:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 from torch.utils.checkpoint import checkpoint
 
+from gpt.data.batches import Batch, BatchReader
 from gpt.errors import first_line
 from gpt.model.build import build_model
 from gpt.model.objective import Objective
@@ -25,9 +26,13 @@ from gpt.model.passes import (
     with_noise,
 )
 from gpt.model.transformer import GPT
-from gpt.training.trainer import Trainer, without_all_reduce
+from gpt.records.metrics import StepMetrics
+from gpt.training.callbacks import Callback
+from gpt.training.checkpointing.checkpointer import Checkpointer
+from gpt.training.trainer import Trainer
+from gpt.training.wrappers import without_all_reduce
 
-# A gradient may always be off by this share of its norm.
+# A gradient may always be off by this fraction of its norm.
 TOLERANCE = {"bf16": 0.02, "fp16": 0.005, "tf32": 0.005, "fp32": 0.005}
 ROUNDING = {"bf16": 2**-8, "fp16": 2**-11, "tf32": 2**-11, "fp32": 2**-11}
 ROUNDING_TRIALS = 8
@@ -41,11 +46,20 @@ class CompilerFault(Exception):  # every rank raises it, with the same reason
     """The compiled step cannot be trusted here."""
 
 
-def check_gradients(trainer: Trainer, batch: Tensor, *, is_trained: bool = False) -> None:
+def check_compiled_step(trainer: Trainer, reader: BatchReader) -> None:
+    """Before the first step. It does nothing for an eager run."""
+    if trainer.device.compiled:
+        message = "Compiling, and checking the compiled gradients. That can take a minute or two"
+        trainer.world.say(message)
+        is_trained = bool(trainer.step or trainer.config.train.parent)
+        check_gradients(trainer, reader.read(trainer.schedule.at(1)), is_trained=is_trained)
+
+
+def check_gradients(trainer: Trainer, batch: Batch, *, is_trained: bool = False) -> None:
     """Compare each parameter's gradient on a microbatch. It leaves the trainer as it was."""
-    batch = trainer.device.upload(batch[: trainer.microbatch])
-    scale = trainer.updater.scaler.current() / batch[:, 1:].numel()
-    if trainer.updater.scaler.enabled:
+    batch = batch.rows(0, trainer.microbatch_size).uploaded(trainer.device.upload)
+    scale = trainer.optimizer.scaler.current() / batch.targets.numel()
+    if trainer.optimizer.scaler.enabled:
         scale /= FP16_MARGIN
     with keeping_weights(trainer.model):
         if is_trained:
@@ -54,23 +68,39 @@ def check_gradients(trainer: Trainer, batch: Tensor, *, is_trained: bool = False
         add_noise(trainer.model, 0.1, seed=0)
         fault = _compare(trainer, batch, scale)
     trainer.device.release_memory()
-    if fault := next(filter(None, trainer.world.gather(fault)), None):
+    fault = trainer.world.first_found(fault)
+    if fault:
         raise CompilerFault(fault)
 
 
-def check_skipped_step(trainer: Trainer, step: int, batch: Tensor) -> None:
-    """Repeat eagerly the step that was just skipped, and so left the weights as they were."""
-    batch, scaler = trainer.device.upload(batch), trainer.updater.scaler
-    loss_scale = scaler.current() * (FP16_MARGIN if scaler.enabled else 1)
-    scale = loss_scale / batch[:, 1:].numel()
-    norms = [
-        get_total_norm(_eager_gradients(trainer, step, batch, first, scale).values()) / loss_scale
-        for first in range(0, len(batch), trainer.microbatch)
-    ]
-    if all(trainer.world.gather(bool(torch.stack(norms).sum() < FAR_FROM_OVERFLOW))):
+class SkippedStepCheck(Callback):
+    """Repeats eagerly a step whose compiled gradient was not finite, to see if it is at fault."""
+
+    def __init__(self, reader: BatchReader, checkpointer: Checkpointer) -> None:
+        self.reader = reader
+        self.checkpointer = checkpointer
+
+    def after_sync(self, trainer: Trainer, metrics: list[StepMetrics]) -> None:
+        # Only the last step can be repeated. It was skipped, so the weights are as it found them.
+        if not metrics[-1].skipped or not self._is_finite_eagerly(trainer):
+            return
+        first_spoilt_step = self.checkpointer.watch.bad_since or trainer.step
+        set_aside = self.checkpointer.writer.set_aside_from
+        trainer.world.run_on_all_ranks(lambda: set_aside(first_spoilt_step))
         raise CompilerFault(
-            f"at step {step:,} the compiled gradient was not finite, and the eager one is"
+            f"at step {trainer.step:,} the compiled gradient was not finite, and the eager one is"
         )
+
+    def _is_finite_eagerly(self, trainer: Trainer) -> bool:
+        batch = self.reader.read(trainer.schedule.at(trainer.step)).uploaded(trainer.device.upload)
+        scaler = trainer.optimizer.scaler
+        loss_scale = scaler.current() * (FP16_MARGIN if scaler.enabled else 1)
+        scale = trainer.token_scale(batch, loss_scale)
+        norm = torch.zeros_like(scale)
+        for first in range(0, len(batch.inputs), trainer.microbatch_size):
+            found = _eager_gradients(trainer, trainer.step, batch, first, scale)
+            norm += get_total_norm(found.values()) / loss_scale
+        return all(trainer.world.gather(bool(norm < FAR_FROM_OVERFLOW)))
 
 
 def _start_afresh(model: GPT) -> None:
@@ -80,7 +110,7 @@ def _start_afresh(model: GPT) -> None:
         weight.detach().copy_(initial.detach())
 
 
-def _compare(trainer: Trainer, batch: Tensor, scale: Tensor) -> str | None:
+def _compare(trainer: Trainer, batch: Batch, scale: Tensor) -> str | None:
     eager = _eager_gradients(trainer, 0, batch, 0, scale)  # first: it shows a model's own errors
     try:
         with without_all_reduce(trainer.objective), keeping_buffers(trainer.model):
@@ -118,7 +148,7 @@ def _compare(trainer: Trainer, batch: Tensor, scale: Tensor) -> str | None:
 
 
 def _rounding_errors(
-    trainer: Trainer, batch: Tensor, scale: Tensor, eager: Gradients
+    trainer: Trainer, batch: Batch, scale: Tensor, eager: Gradients
 ) -> dict[str, float]:
     """How far each eager gradient typically moves when the weights move by a rounding."""
     trials = []
@@ -129,11 +159,11 @@ def _rounding_errors(
 
 
 def _eager_gradients(
-    trainer: Trainer, step: int, batch: Tensor, first: int, scale: Tensor
+    trainer: Trainer, step: int, batch: Batch, first: int, scale: Tensor
 ) -> Gradients:
     """Each block is computed twice and not stored, so this fits wherever the compiled step does."""
     device = trainer.device.eager("to compare")
-    objective = Objective(trainer.model, device.dtype, device.loss_chunk)
+    objective = Objective(trainer.model, device.dtype, device.loss_chunk, trainer.loss)
     for block in trainer.model.blocks:
         block.forward = partial(_recomputed, block, block.forward)
     try:

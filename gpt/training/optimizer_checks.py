@@ -1,4 +1,4 @@
-"""Try a user's optimizer on a miniature of the model, and refuse one that would mislead."""
+"""Try a user's optimizer on a tiny version of the model, and refuse one that would mislead."""
 
 import inspect
 import json
@@ -43,7 +43,7 @@ def check_optimizer(config: Config, world: World) -> None:
             "in tensors, numbers and text, or in lists and dicts of them."
         )
 
-    for method in _uncalled_methods(unbroken.optimizer):
+    for method in _uncalled_methods(unbroken.inner):
         if any(world.gather(_may_change_the_run(method, config, world))):
             raise UserError(
                 f"{name} has a method `{method}` that neither it nor gptlab calls, so it would run "
@@ -61,24 +61,24 @@ def trial(
         for tensor in model.parameters():
             if tensor.requires_grad:
                 tensor.detach().normal_(std=0.05)
-    updater = OptimizerWrapper(model.to(world.device.target), config.train, world)
+    optimizer = OptimizerWrapper(model.to(world.device.target), config.train, world)
     for step in range(steps):
-        _feed_gradients(updater, step, lr_factor)
-    return updater
+        _feed_gradients(optimizer, step, lr_factor)
+    return optimizer
 
 
 def are_equal(one: OptimizerWrapper, other: OptimizerWrapper) -> bool:
     return all(a.allclose(b, 0, 0, equal_nan=True) for a, b in zip(one.trained, other.trained))
 
 
-def _feed_gradients(updater: OptimizerWrapper, step: int, lr_factor: float = 1) -> None:
-    with seeded("gradients", step, device=updater.trained[0].device):
-        _make_up_gradients(updater, GRADIENT_SIZES[step % len(GRADIENT_SIZES)])
-        updater.step(lr_factor)
+def _feed_gradients(optimizer: OptimizerWrapper, step: int, lr_factor: float = 1) -> None:
+    with seeded("gradients", step, device=optimizer.trained[0].device):
+        _make_up_gradients(optimizer, GRADIENT_SIZES[step % len(GRADIENT_SIZES)])
+        optimizer.step(lr_factor)
 
 
-def _make_up_gradients(updater: OptimizerWrapper, size: float) -> None:
-    for tensor in updater.trained:
+def _make_up_gradients(optimizer: OptimizerWrapper, size: float) -> None:
+    for tensor in optimizer.trained:
         tensor.grad = size * torch.randn_like(tensor)
 
 
@@ -116,7 +116,7 @@ def _may_change_the_run(method: str, config: Config, world: World) -> bool:
     with seeded("further call"):
         _make_up_gradients(called, 100.0)
         try:
-            getattr(called.optimizer, method)()
+            getattr(called.inner, method)()
         except Exception:  # it needs arguments, or something else that only its caller knows
             return True
     for step in range(TRIAL_STEPS, 2 * TRIAL_STEPS):

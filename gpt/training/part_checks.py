@@ -1,56 +1,62 @@
-"""Check a run's parts before it starts."""
+"""Check a run's settings and parts before it starts."""
 
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import nn
 
-from gpt.config import Config
+from gpt.config import Config, ModelConfig
 from gpt.config.choice import PART_KEYS
+from gpt.config.loading import Setting
+from gpt.data.batches import Batch
 from gpt.errors import UserError
-from gpt.model.registry import REGISTRY, factory_of, is_ours
-from gpt.model.seeding import CPU
+from gpt.model.objective import Objective
+from gpt.model.passes import fixed_ids
+from gpt.model.registry import REGISTRY, factory_of, instantiate
+from gpt.model.seeding import CPU, seeded
 from gpt.model.size import has_only_our_parts
-from gpt.optim.schedule import Schedule
 from gpt.parts.checks import check_model
 from gpt.parts.checks.bf16 import bf16_obstacle
+from gpt.parts.checks.probing import TRAINING_LENGTH, is_close
+from gpt.parts.checks.tested import is_tested
 from gpt.parts.checks.traits import unzeroed_parts
-from gpt.parts.code import Code
 from gpt.parts.tiny_model import noisy_tiny_model
-from gpt.training.code_identity import own_kinds
 from gpt.training.devices.device import Device
+from gpt.training.devices.microbatch import rows_per_rank
 from gpt.training.devices.world import World, process_group
 from gpt.training.optimizer_checks import check_optimizer
-from gpt.training.unread_settings import check_own_parts
+from gpt.training.spec import RunSpec, own_kinds
+from gpt.training.unread_settings import check_own_parts, check_shipped_parts
 
 CHECKED_LAYERS = 12
 ALONE = World(Device(CPU, "cpu", "fp32", compiled=False))
 
 
-def check_parts(config: Config, code: Code, world: World = ALONE, *, is_new: bool = True) -> None:
-    """Refuse what cannot work. Every rank has to call it.
+def check_spec(
+    spec: RunSpec, settings: list[Setting], world: World, ranks: int, *, is_new: bool
+) -> None:
+    """Refuse a run that cannot work, and warn of what may surprise. Every rank has to call it.
 
     A run that has begun may carry on with a setting that it has ignored from its start.
     """
-    world.run_on_all_ranks(
-        lambda: check_model(noisy_tiny_model(_no_deeper_than_needed(config).model))
-    )
-    _check_schedule(config)
-    with optimizers_group(config, world):
-        if not is_ours("optimizer", config.train.optimizer):
-            check_optimizer(config, world)
-        if is_new:
-            check_own_parts(config, code, world)
+    check_sizes(spec, ranks)
+    if is_new:
+        check_shipped_parts(spec.config, settings)
+    check_parts(spec, world, is_new=is_new)
+    for warning in world.run_on_all_ranks(lambda: list(warnings_on_parts(spec.config))):
+        world.say(warning)
 
 
-def check_kept_steps(config: Config, first_step: int = 0) -> None:
-    """`first_step` is the one at which a branch leaves its parent."""
-    steps = Schedule.of(config).steps
-    for step in config.train.keep_steps:
-        if step > steps:
+def check_sizes(spec: RunSpec, ranks: int) -> None:
+    rows_per_rank(spec.config.train, ranks)
+    first_step = spec.branch_point.manifest.step if spec.branch_point else 0
+    last_step = spec.schedule.steps
+    for step in spec.config.train.keep_steps:
+        if step > last_step:
             raise UserError(
-                f"train.keep_steps has {step:,}, but the run ends at step {steps:,}. Drop it."
+                f"train.keep_steps has {step:,}, but the run ends at step {last_step:,}. Drop it."
             )
         if step < first_step:
             raise UserError(
@@ -59,7 +65,23 @@ def check_kept_steps(config: Config, first_step: int = 0) -> None:
             )
 
 
-def optimizers_group(config: Config, world: World) -> AbstractContextManager[None]:
+def check_parts(spec: RunSpec, world: World = ALONE, *, is_new: bool = True) -> None:
+    """Try out the user's parts, and edited ones of ours. Our tests have tried the others."""
+    config, own = spec.config, own_kinds(spec.config)
+    if not is_tested(config.model) or "init" in own:
+        world.run_on_all_ranks(lambda: check_model(noisy_tiny_model(_shallow(config.model))))
+    if "schedule" in own:
+        _check_schedule(spec)
+    if "loss" in own:
+        _check_loss(config)
+    with optimizer_process_group(config, world):
+        if "optimizer" in own:
+            check_optimizer(config, world)
+        if is_new:
+            check_own_parts(config, spec.code, world)
+
+
+def optimizer_process_group(config: Config, world: World) -> AbstractContextManager[None]:
     """A user's optimizer may call torch.distributed, even in a lone process."""
     factory = factory_of("optimizer", config.train.optimizer)
     is_known = str(getattr(factory, "__module__", "")).startswith(("gpt.", "torch."))
@@ -83,12 +105,11 @@ def warnings_on_parts(config: Config) -> Iterator[str]:
         )
 
 
-def _no_deeper_than_needed(config: Config) -> Config:
+def _shallow(config: ModelConfig) -> ModelConfig:
     """Our own blocks repeat. A user's may do something new at any depth."""
-    if not has_only_our_parts(config.model):
+    if not has_only_our_parts(config):
         return config
-    layers = min(config.model.n_layers, CHECKED_LAYERS)
-    return config.model_copy(update={"model": config.model.model_copy(update={"n_layers": layers})})
+    return config.model_copy(update={"n_layers": min(config.n_layers, CHECKED_LAYERS)})
 
 
 def _half_precision_warnings(config: Config) -> list[str]:
@@ -101,13 +122,37 @@ def _half_precision_warnings(config: Config) -> list[str]:
     return [f"A GPU trains in half precision. Tried in that way on the CPU, {obstacle}."]
 
 
-def _check_schedule(config: Config) -> None:
-    name, plan = f"train.schedule {config.train.schedule}", Schedule.of(config)
-    rates = plan.sample_schedule()
-    if not all(0 <= rate < math.inf for rate in rates):
-        raise UserError(f"{name} gives a negative or infinite rate. Return a share of the peak.")
-    if rates != plan.sample_schedule():
+def _check_schedule(spec: RunSpec) -> None:
+    name = f"train.schedule {spec.config.train.schedule}"
+    factors = spec.schedule.sample_lr_factors()
+    if not all(0 <= factor < math.inf for factor in factors):
+        raise UserError(f"{name} gives a negative or infinite rate. Return a fraction of the peak.")
+    if factors != spec.schedule.sample_lr_factors():
         raise UserError(
             f"{name} gives another rate when it is asked again, so a run could not resume. Compute "
             "the rate from the step alone."
+        )
+
+
+@torch.no_grad()
+def _check_loss(config: Config) -> None:
+    name = f"train.loss {config.train.loss}"
+    loss = instantiate("loss", config.train.loss, config.train)
+    if isinstance(loss, nn.Module) and loss.state_dict():
+        raise UserError(
+            f"{name} has parameters or buffers, which a run would neither train nor save. Move "
+            "them into a part of the model."
+        )
+    model = noisy_tiny_model(config.model).eval()
+    length = min(model.config.context_length, TRAINING_LENGTH)
+    batch = Batch.from_sequences(fixed_ids(2, length + 1, model.config.vocab_size))
+
+    def total(scale: float) -> torch.Tensor:
+        with seeded("loss"):
+            return Objective(model, loss=loss)(batch, torch.tensor(scale))[0]
+
+    if total(1.0).ndim or not is_close(4 * total(0.25), total(1.0)):
+        raise UserError(
+            f"{name} must return one number, `scale` times a sum over the tokens. Otherwise it "
+            "would depend on the microbatch size. `prediction.cross_entropy` is scaled already."
         )

@@ -1,89 +1,184 @@
-"""One training step: this rank's microbatches, one all-reduce, one update."""
+"""The training loop. Start at `Trainer.fit`.
 
+Reading a loss from a GPU makes the host wait for it. So the loop queues a few steps without
+looking at their results, and then syncs: it fetches their numbers, and averages them over the
+ranks. After a sync every rank has the same history, and so takes the same decisions.
+"""
+
+import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from gpt.config import Config
-from gpt.errors import UserError, first_line
-from gpt.model.objective import Objective
+from gpt.data.batches import Batch, BatchReader
+from gpt.data.dataset import HeldOut
+from gpt.inference.held_out import HeldOutLoss, loss_sums
+from gpt.model.objective import Objective, Scalars
 from gpt.model.passes import keeping_buffers, without_reentry
+from gpt.model.registry import instantiate
 from gpt.model.seeding import reseed
-from gpt.model.size import has_only_our_parts
 from gpt.model.transformer import GPT
 from gpt.optim.optimizer import OptimizerWrapper
-from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.optim.schedule import Step
+from gpt.records.metrics import StepMetrics
+from gpt.training.callbacks import Callback
+from gpt.training.devices.device import DTYPES
+from gpt.training.devices.microbatch import microbatch_size
 from gpt.training.devices.world import World
+from gpt.training.spec import RunSpec
+from gpt.training.step_metrics import mean_over_ranks, step_metrics, to_host
+from gpt.training.wrappers import backward, compile_objective, data_parallel, without_all_reduce
 
-COMPILER_OPTIONS = {
-    # torch 2.10 fuses a large norm's two backward sums on a GPU, and is reported to get some wrong.
-    "triton.mix_order_reduction": False,
-    # Draw the same dropout masks as the eager step, so that the two can be compared.
-    "fallback_random": True,
-    # Folding runs kernels, which a rehearsal cannot. Without it, that compiles the real graph.
-    "joint_graph_constant_folding": False,
-}
+if TYPE_CHECKING:
+    from gpt.training.checkpointing.checkpointer import Checkpointer
 
-
-Scalars = dict[str, Tensor]
-
-
-class _Reaching(torch.autograd.Function):
-    """Passes a loss on, and lets the backward pass visit parameters that it does not depend on.
-
-    DDP would wait for them for ever. This costs no kernel, unlike its own search for them.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
-        return loss.view_as(loss)
-
-    @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        return d_loss, *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def _data_parallel(module: nn.Module) -> DistributedDataParallel:
-    """Every rank has the same buffers already. The option to leave them alone differs by torch."""
-    buffers = [name for name, _ in module.named_buffers(remove_duplicate=False)]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, buffers)
-    return DistributedDataParallel(module, gradient_as_bucket_view=True)
-
-
-def without_all_reduce(module: nn.Module) -> AbstractContextManager[None]:
-    """It has to cover the forward pass too, as that is where DDP decides."""
-    return module.no_sync() if isinstance(module, DistributedDataParallel) else nullcontext()
+# A sync comes after this many steps or seconds, whichever is less.
+MAX_SYNC_STEPS, MAX_SYNC_SECONDS = 10, 1.0
 
 
 class Trainer:
-    """A model and its optimizer, which are all the state that training has."""
-
-    def __init__(self, model: GPT, config: Config, world: World) -> None:
-        self.config, self.world, self.device = config, world, world.device
+    def __init__(self, model: GPT, spec: RunSpec, world: World) -> None:
+        self.config = spec.config
+        self.schedule = spec.schedule
+        self.world = world
+        self.device = world.device
         self.model = model.to(self.device.target).train()
-        self.updater = OptimizerWrapper(model, config.train, world)
-        self.microbatch = microbatch_size(config, world.size, self.device)
-        share = rank_share(config.train, world.size)
-        self.rows = range(world.rank * share, (world.rank + 1) * share)
+        self.optimizer = OptimizerWrapper(model, self.config.train, world)
+        self.microbatch_size = microbatch_size(self.config, world.size, self.device)
 
-        self.objective: nn.Module = Objective(model, self.device.dtype, self.device.loss_chunk)
+        self.loss = instantiate("loss", self.config.train.loss, self.config.train)
+        objective = Objective(model, self.device.dtype, self.device.loss_chunk, self.loss)
         if self.device.compiled:
-            deterministic = torch.are_deterministic_algorithms_enabled()
-            options = COMPILER_OPTIONS | {"deterministic": deterministic}
-            # On a CPU, tanh is faster by way of exp, which loses bits that only fp32 has.
-            options["cpp.use_decompose_tanh"] = self.device.dtype != torch.float32
-            # In a notebook, earlier runs' graphs would use up torch's limit on recompiling.
-            torch._dynamo.reset_code(Objective.forward.__code__)
-            # A user's part may branch on its input, which takes several graphs.
-            is_one_graph = has_only_our_parts(config.model)
-            self.objective.compile(fullgraph=is_one_graph, dynamic=False, options=options)
-        if world.size > 1:
-            self.objective = _data_parallel(self.objective)
+            compile_objective(objective)
+        self.objective: nn.Module = data_parallel(objective) if world.size > 1 else objective
+
+        self.history: list[StepMetrics] = []
+        self.callbacks: list[Callback] = []
+        self.stop_requested: Callable[[], bool] = lambda: False  # by a signal to this process
+        self.is_interrupted = False  # whether any rank has had one
+        self._steps_per_sync = 1
+        self._clock_start = 0.0
+
+    @property
+    def step(self) -> int:
+        """The last step that is finished. Steps count from 1."""
+        return len(self.history)
+
+    @property
+    def should_stop(self) -> bool:
+        return self.is_interrupted or any(callback.should_stop() for callback in self.callbacks)
+
+    def fit(self, reader: BatchReader, checkpointer: "Checkpointer", last_step: int) -> None:
+        """Train up to `last_step`, unless a signal or a callback stops the run before that."""
+        steps = [self.schedule.at(number) for number in range(self.step + 1, last_step + 1)]
+        self._start_clock()
+
+        with closing(reader.prefetch(steps)) as batches:
+            while self.step < last_step and not self.should_stop:
+                checkpoint_step = min(checkpointer.next_step(self.step), last_step)
+                sync_step = min(self._next_sync_step(), checkpoint_step)
+
+                started = time.perf_counter()
+                results = []
+                for number in range(self.step + 1, sync_step + 1):
+                    results.append(self.train_step(self.schedule.at(number), next(batches)))
+                    for callback in self.callbacks:
+                        callback.after_step(self, number)
+
+                metrics = self._sync(results, started)
+                for callback in self.callbacks:
+                    callback.after_sync(self, metrics)
+
+                if self.step == checkpoint_step and not self.should_stop:
+                    self.validate(reader.data.validation)
+                for callback in self.callbacks:
+                    callback.log(metrics)
+                if self.step == checkpoint_step or self.should_stop:
+                    checkpointer.save(self, is_last=self.step == last_step or self.should_stop)
+
+    def train_step(self, step: Step, batch: Batch) -> Scalars:
+        """One update, from this rank's rows. Returns the numbers to log, still on the device.
+
+        To log another one, add it to them as `scalars[PART_METRICS + "its name"]`.
+        """
+        scalars = self._forward_backward(step.number, batch.uploaded(self.device.upload))
+        reseed(self.config.train.seed, step.number, "update", device=self.device.target)
+        scalars["grad_norm"] = self.optimizer.step(step.lr_factor)
+        return scalars
+
+    def _forward_backward(self, step: int, batch: Batch) -> Scalars:
+        """Add up the gradients of the microbatches. DDP averages them over the ranks."""
+        loss_scale = self.optimizer.scaler.current()  # 1, except in fp16
+        scale = self.token_scale(batch, loss_scale)
+        total_loss = torch.zeros_like(scale)
+        logged = defaultdict(list)
+
+        first_rows = range(0, len(batch.inputs), self.microbatch_size)
+        for first in first_rows:
+            is_last = first == first_rows[-1]
+            with nullcontext() if is_last else without_all_reduce(self.objective):
+                loss, scalars = self.microbatch_loss(self.objective, step, batch, first, scale)
+                backward(loss, self.optimizer.trained)
+            total_loss += scalars.pop("loss")
+            for name, value in scalars.items():
+                logged[name].append(value)
+
+        means = {name: _mean(values) for name, values in logged.items()}
+        return {"loss": total_loss / loss_scale, **means}
+
+    def token_scale(self, batch: Batch, loss_scale: Tensor) -> Tensor:
+        """What multiplies each token's loss, so that the mean over the ranks is the batch's."""
+        return loss_scale / (max(1, batch.target_count) / self.world.size)
+
+    def microbatch_loss(
+        self, objective: nn.Module, step: int, batch: Batch, first: int, scale: Tensor
+    ) -> tuple[Tensor, Scalars]:
+        """What `objective` gives for the microbatch that starts at row `first`."""
+        # Dropout is seeded by the row's place in the whole batch, so a resume repeats it.
+        row = self.world.rank * len(batch.inputs) + first
+        reseed(self.config.train.seed, step, row, device=self.device.target)
+        with self.device.autocast(), without_reentry():
+            return objective(batch.rows(first, self.microbatch_size), scale)
+
+    def validate(self, tokens: HeldOut | None) -> None:
+        """Add the validation loss to the last step's metrics."""
+        if tokens is None or self.history[-1].val_loss is not None:
+            return
+        result = self.evaluate(tokens, "validation")
+        if result is None:
+            self.is_interrupted = True
+            return
+        self.history[-1].val_loss = result.loss
+        for callback in self.callbacks:
+            callback.after_validation(result.loss)
+
+    def evaluate(self, tokens: HeldOut, name: str) -> HeldOutLoss | None:
+        """The loss on held-out tokens. None if a signal cut the measurement short."""
+
+        def carry_on(fraction_done: float) -> bool:
+            for callback in self.callbacks:
+                callback.during_evaluation(name, self.step, fraction_done)
+            return not self.stop_requested()
+
+        length = self.config.model.context_length
+        dtype = DTYPES[self.device.test_precision]
+        shard = (self.world.rank, self.world.size)
+        with self.eval_weights():
+            sums = loss_sums(self.model, tokens.file, tokens.part, length, dtype, shard, carry_on)
+        sums = self.world.sum(sums)
+        is_complete = sums[0] == tokens.file.count_sequences(length, tokens.part)
+        return HeldOutLoss.from_sums(sums, length) if is_complete else None
+
+    def eval_weights(self) -> AbstractContextManager[None]:
+        """Inside it, the model has the weights that are measured and saved.
+
+        Those differ from the weights in training for schedule-free and averaging optimizers.
+        """
+        return self.optimizer.eval_weights()
 
     def warm_up(self) -> None:
         """A pass that changes no weight, to let DDP settle its buckets.
@@ -91,70 +186,44 @@ class Trainer:
         DDP regroups gradients after its first pass. That changes the order of their sums, so the
         first step after a resume would otherwise round differently from an unbroken run's.
         """
-        if self.world.size > 1:
-            shape = (self.microbatch, self.config.model.context_length + 1)
-            with keeping_buffers(self.model):
-                self._backward(0, torch.zeros(shape, dtype=torch.int64, device=self.device.target))
-            self.model.zero_grad()
+        if self.world.size == 1:
+            return
+        shape = (self.microbatch_size, self.config.model.context_length + 1)
+        batch = Batch.from_sequences(torch.zeros(shape, dtype=torch.int64), self.world.size)
+        with keeping_buffers(self.model):
+            self._forward_backward(0, batch.uploaded(self.device.upload))
+        self.model.zero_grad()
 
-    def step(self, step: int, batch: Tensor, lr_factor: float) -> Scalars:
-        """Train on this rank's rows. Returns `loss`, `grad_norm` and the parts' own scalars.
+    def _start_clock(self) -> None:
+        """A resumed run carries on from the time that it had trained for."""
+        earlier_seconds = self.history[-1].seconds if self.history else 0.0
+        self._clock_start = time.perf_counter() - earlier_seconds
 
-        They are still on the device.
-        """
-        scalars = self._backward(step, self.device.upload(batch))
-        reseed(self.config.train.seed, step, "update", device=self.device.target)
-        return scalars | {"grad_norm": self.updater.step(lr_factor)}
+    def _next_sync_step(self) -> int:
+        wanted = [callback.next_sync_step(self.step) for callback in self.callbacks]
+        return min([self.step + self._steps_per_sync, *filter(None, wanted)])
 
-    def microbatch_loss(
-        self, objective: nn.Module, step: int, batch: Tensor, first: int, scale: Tensor
-    ) -> tuple[Tensor, Scalars]:
-        """What `objective` gives for the microbatch that starts at row `first`."""
-        reseed(self.config.train.seed, step, self.rows[first], device=self.device.target)
-        with self.device.autocast(), without_reentry():
-            # A copy is aligned as compiled kernels expect, which a view may not be.
-            return objective(batch[first : first + self.microbatch].clone(), scale)
+    def _sync(self, results: Sequence[Scalars], started: float) -> list[StepMetrics]:
+        """Wait for the queued steps, and add their metrics to the history."""
+        numbers = to_host(results)
+        now = time.perf_counter()
+        timing = {
+            "seconds": [now - started],
+            "clock": [now - self._clock_start],
+            "stop": [float(self.stop_requested())],
+        }
+        sync, *means = mean_over_ranks([timing, *numbers], self.world)
+        self.is_interrupted = sync["stop"] > 0
 
-    def _backward(self, step: int, batch: Tensor) -> Scalars:
-        loss_scale = self.updater.scaler.current()
-        scale = loss_scale / batch[:, 1:].numel()  # DDP then averages over the ranks
-        total, logged = torch.zeros_like(scale), defaultdict(list)
-        for first in range(0, len(batch), self.microbatch):
-            is_last = first + self.microbatch == len(batch)
-            with nullcontext() if is_last else without_all_reduce(self.objective):
-                loss, scalars = self.microbatch_loss(self.objective, step, batch, first, scale)
-                _Reaching.apply(loss, *self.updater.trained).backward()
-            total += scalars.pop("loss")
-            for name, value in scalars.items():
-                logged[name].append(value)
-        means = {n: v[0] if len(v) == 1 else torch.stack(v).mean(0) for n, v in logged.items()}
-        return {"loss": total / loss_scale, **means}
-
-
-class OutOfMemoryError(UserError):
-    pass
+        step_seconds = sync["seconds"] / len(results)
+        self._steps_per_sync = max(1, min(MAX_SYNC_STEPS, int(MAX_SYNC_SECONDS / step_seconds)))
+        clock = sync["clock"] - sync["seconds"]
+        for scalars in means:
+            clock += step_seconds
+            step = self.schedule.at(self.step + 1)
+            self.history.append(step_metrics(self, step, scalars, step_seconds, clock))
+        return self.history[-len(results) :]
 
 
-@contextmanager
-def explain_failures(
-    config: Config, world: World, counts_microbatches: bool = False
-) -> Iterator[None]:
-    """Turn running out of memory, or a failed compilation, into a message with a remedy."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
-            raise UserError(
-                f"torch.compile failed ({first_line(error)}). Add --set train.compile=false."
-            ) from error
-        signs = ("out of memory", "can't allocate memory", "bad_alloc")
-        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
-            raise
-        size = microbatch_size(config, world.size, world.device)
-        remedy = f"Try --set train.microbatch_size={size // 2}"
-        remedy += ", in a new run." if counts_microbatches else ", which gives the same result."
-        if size == 1:
-            remedy = "Use a smaller model or context, or a device with more memory."
-        raise OutOfMemoryError(
-            f"Out of memory with a train.microbatch_size of {size}. {remedy}"
-        ) from error
+def _mean(values: list[Tensor]) -> Tensor:
+    return values[0] if len(values) == 1 else torch.stack(values).mean(0)

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpt.config import Config
 from gpt.config.choice import PART_KEYS
 from gpt.config.loading import Setting, names_a_part, part_key
+from gpt.data.batches import Batch
 from gpt.errors import UserError
 from gpt.model.build import build_model
 from gpt.model.objective import Objective
@@ -20,9 +21,10 @@ from gpt.optim.schedule import Schedule
 from gpt.parts.checks.probing import TRAINING_LENGTH
 from gpt.parts.code import Code
 from gpt.parts.tiny_model import tiny_config
-from gpt.training.code_identity import definitions_of, own_kinds
+from gpt.training.code_identity import definitions_of
 from gpt.training.devices.world import World
 from gpt.training.optimizer_checks import trial
+from gpt.training.spec import own_kinds
 
 
 class Readers(NamedTuple):
@@ -167,7 +169,7 @@ def _result(config: Config, kind: str, world: World) -> list[Tensor]:
     if kind == "optimizer":
         return [*trial(config, world).trained]
     if kind == "schedule":
-        return [torch.tensor(Schedule.of(config).sample_schedule())]
+        return [torch.tensor(Schedule.of(config).sample_lr_factors())]
 
     model = build_model(config.model, 0).train()
     length = min(config.model.context_length, TRAINING_LENGTH)
@@ -178,7 +180,8 @@ def _result(config: Config, kind: str, world: World) -> list[Tensor]:
                     weight.add_(torch.randn_like(weight), alpha=0.1)
         ids = fixed_ids(1, length + 1, config.model.vocab_size)
         with seeded("settings"):
-            return [model(ids[:, :-1]), Objective(model)(ids, torch.ones(()))[0]]
+            batch = Batch.from_sequences(ids)
+            return [model(batch.inputs), Objective(model)(batch, torch.ones(()))[0]]
 
 
 def _shown(value: Any) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.batches import take_step
 from support.processes import ROOT, Command, gptlab, torchrun
 from support.reference import as_transformers, random_ids, random_model
 from support.runs import strict_json
@@ -20,8 +21,10 @@ from gpt.bench.timing import Start, Turn
 from gpt.config import load_config
 from gpt.model.size import flops_per_token
 from gpt.training.devices.device import Device
+from gpt.training.devices.failures import OutOfMemoryError
 from gpt.training.devices.world import join_world
-from gpt.training.trainer import OutOfMemoryError, Trainer
+from gpt.training.spec import RunSpec
+from gpt.training.trainer import Trainer
 
 
 @pytest.mark.slow
@@ -40,10 +43,10 @@ def test_the_peer_does_the_same_work():
     config = load_config("tiny", ["model.qkv_bias=true", "train.microbatch_size=4"])
     model, batch = random_model(qkv_bias=True), random_ids(8, 17)
     with join_world(config.train) as world:
-        peer, ours = PeerTrainer(config, world), Trainer(model, config, world)
+        peer, ours = PeerTrainer(config, world), Trainer(model, RunSpec(config), world)
         peer.objective.model.load_state_dict(as_transformers(model).state_dict())
-        for trainer in (peer, ours):
-            trainer.step(1, batch, 1.0)
+        peer.step(1, batch, 1.0)
+        take_step(ours, 1, batch)
     ids = random_ids(2, 16)
     torch.testing.assert_close(peer.objective.model(ids).logits, model(ids), atol=2e-3, rtol=0)
 

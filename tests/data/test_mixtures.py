@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.batches import batch_at
 from support.processes import gptlab, run_ranks
 from support.runs import (
     assert_close_runs,
@@ -22,7 +23,6 @@ from support.studies import arms, losses, study, write
 from support.texts import json_lines, prepare
 
 from gpt.config import load_config
-from gpt.data.batches import batch_at
 from gpt.data.mixture import counts
 from gpt.data.token_file import TokenFile
 from gpt.inference.loading import load_model

@@ -14,7 +14,7 @@ from support.studies import study, write
 import gpt
 from gpt.hub.export import export
 from gpt.inference.loading import LoadedModel
-from gpt.training import bursts
+from gpt.training.trainer import Trainer
 
 HOLD = {"train__schedule": "warmup_hold_decay", "train__warmup_steps": 2}
 MUON = {"train__optimizer": "muon"}
@@ -116,15 +116,15 @@ def test_an_unfinished_run_needs_the_flag_under_any_of_its_names(hub):
 @pytest.mark.parametrize("last_step", [14, 60])
 def test_a_run_folder_never_stands_for_blown_up_weights(monkeypatch, last_step, has_report):
     """At step 14 there is no verdict yet, and by step 60 there is."""
-    burst = bursts.train_burst
+    train_step = Trainer.train_step
 
-    def blow_up_after_step_10(run, *arguments):
-        if run.step == 10:
-            for weight in run.trainer.model.parameters():
+    def blow_up_after_step_10(trainer, step, batch):
+        if step.number == 11:
+            for weight in trainer.model.parameters():
                 weight.data.mul_(30)
-        return burst(run, *arguments)
+        return train_step(trainer, step, batch)
 
-    monkeypatch.setattr(bursts, "train_burst", blow_up_after_step_10)
+    monkeypatch.setattr(Trainer, "train_step", blow_up_after_step_10)
     train("run", "--stop-after", last_step, train__tokens=128 * 100, train__learning_rate=1e-6)
     assert report("run")["status"] == ("stopped" if last_step == 14 else "diverged")
     assert saved_steps("run")[-1] > 10

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gpt
 from gpt.config import ModelConfig, load_config
+from gpt.data.batches import Batch
 from gpt.inference.sampling import Sampling, generate
 from gpt.model import grouped
 from gpt.model.build import build_model
@@ -75,7 +76,9 @@ def assert_follows_its_formula(model, chunk=16):
     loss = F.cross_entropy(logits.mT, batch[:, 1:]) + added
     torch.testing.assert_close(model(batch[:, :-1]).double(), logits, atol=1e-4, rtol=1e-4)
 
-    ours, _ = Objective(model.train(), chunk=chunk)(batch, torch.tensor(1 / 48))
+    ours, _ = Objective(model.train(), chunk=chunk)(
+        Batch.from_sequences(batch), torch.tensor(1 / 48)
+    )
     assert ours.item() == pytest.approx(loss.item(), 1e-6)
     found = torch.autograd.grad(ours, list(model.parameters()))
     for name, a, b in zip(exact, found, torch.autograd.grad(loss, list(exact.values()))):
@@ -145,7 +148,7 @@ def lopsided():
 def test_no_token_is_dropped_and_an_expert_without_any_is_no_problem():
     model = lopsided().train()
     assert_follows_its_formula(model)
-    scalars = Objective(model)(random_ids(2, 17), torch.ones(()))[1]
+    scalars = Objective(model)(Batch.from_sequences(random_ids(2, 17)), torch.ones(()))[1]
     assert scalars["part_metrics/use of experts, block 2"].tolist() == [0, 1, 0, 1, 0]
 
 
@@ -161,10 +164,12 @@ def test_torchs_grouped_product_is_called_rightly(monkeypatch):
 @pytest.mark.cuda
 def test_a_mixture_on_a_gpu_has_the_cpus_gradients():
     batch, model = random_ids(2, 17), lopsided().train()
-    loss = Objective(model)(batch, torch.tensor(1 / 32))[0]
+    loss = Objective(model)(Batch.from_sequences(batch), torch.tensor(1 / 32))[0]
     wanted = torch.autograd.grad(loss, list(model.parameters()))
     with torch.autocast("cuda", torch.bfloat16):
-        loss = Objective(model.cuda())(batch.cuda(), torch.tensor(1 / 32).cuda())[0]
+        loss = Objective(model.cuda())(
+            Batch.from_sequences(batch.cuda()), torch.tensor(1 / 32).cuda()
+        )[0]
     for a, b in zip(torch.autograd.grad(loss, list(model.parameters())), wanted):
         assert (a.cpu() - b).norm() <= 0.1 * b.norm() + 1e-3
 

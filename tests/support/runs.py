@@ -8,13 +8,13 @@ import pytest
 from safetensors.numpy import save_file
 
 from gpt.config.loading import read_settings
-from gpt.training.spec import Resolver
+from gpt.training.spec import resolve
 from support.processes import gptlab, wait_until
 
 
 def resolved(name, *overrides):
     """A config with its parts bound, and so with their options read."""
-    return Resolver().resolve(read_settings(name, overrides)).config
+    return resolve(read_settings(name, overrides)).config
 
 
 def sets(settings):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.batches import batch_at
 from support.processes import gptlab, run_ranks
 from support.runs import (
     assert_close_runs,
@@ -21,8 +22,7 @@ from support.runs import (
 from support.studies import study, write
 
 from gpt.config import load_config
-from gpt.data.batches import batch_at, order_key
-from gpt.data.dataset import TokenData
+from gpt.data.batches import BatchReader, order_key
 from gpt.data.token_file import TokenFile
 
 HOLD = {"train__schedule": "warmup_hold_decay", "train__warmup_fraction": 0.1}
@@ -112,14 +112,14 @@ def test_tokens_that_do_not_fit_another_context_length_still_count_as_unread(len
 
 @pytest.mark.parametrize("parent", ["parent", "export"])
 def test_init_from_goes_on_to_unseen_data_and_counts_its_parents_tokens(parent, monkeypatch):
-    seen, batch = {}, TokenData.batch
+    seen, batch = {}, BatchReader.sequences
 
-    def watched(data, step, config, rows):
-        found = batch(data, step, config, rows)
-        seen.setdefault(config.train.init_from, set()).update(map(bytes, found))
+    def watched(reader, first, count):
+        found = batch(reader, first, count)
+        seen.setdefault(reader.config.train.init_from, set()).update(map(bytes, found.numpy()))
         return found
 
-    monkeypatch.setattr(TokenData, "batch", watched)
+    monkeypatch.setattr(BatchReader, "sequences", watched)
     unique = np.random.default_rng(0).integers(0, 257, (2, 5121))
     data = write_dataset("unique", *unique)
     train("parent", **data).ok()

@@ -27,11 +27,13 @@ from torch._inductor import config as inductor_config
 
 from gpt.config import load_config
 from gpt.data import dataset
+from gpt.data.batches import Batch
 from gpt.model.build import build_model
 from gpt.model.norms import NORMS
-from gpt.training import compile_check, head_start, run
+from gpt.training import compile_check, startup
 from gpt.training.devices import cpu
 from gpt.training.devices.world import join_world
+from gpt.training.spec import RunSpec
 from gpt.training.trainer import Trainer
 
 SMALL = {"model__n_layers": 1, "train__microbatch_size": 4}
@@ -130,7 +132,7 @@ def test_a_part_whose_gradient_inductor_reads_too_early_still_trains_rightly(zoo
 def slow_download():
     """The data comes only once the compiler has been at work."""
     compile_with(lambda gradient: Path("compiled").touch() or gradient)
-    head_start.HEAD_START_SECONDS = 0.01
+    startup.HEAD_START_SECONDS = 0.01
 
     def download(name, folder):
         wait_until(Path("compiled").exists)
@@ -205,7 +207,7 @@ def test_the_check_changes_no_result(plant, monkeypatch):
     settings |= {"model__norm_type": "counting"}
     train("checked", **settings).ok()
     assert report("checked")["compiled"]
-    monkeypatch.setattr(run, "check_gradients", lambda *_, **__: None)
+    monkeypatch.setattr(compile_check, "check_gradients", lambda *_, **__: None)
     train("unchecked", **settings).ok()
     assert_same_run("checked", "unchecked")
 
@@ -222,14 +224,14 @@ def test_rounding_does_not_trip_it(norm, precision, monkeypatch):
     settings += [f"model.init={rng.choice(['gpt2', 'pytorch'])}"]
     config = load_config("tiny", settings)
     with join_world(config.train) as world:
-        trainer = Trainer(build_model(config.model, rng.randrange(99)), config, world)
+        trainer = Trainer(build_model(config.model, rng.randrange(99)), RunSpec(config), world)
         trainer.objective.dtype = torch.float32
         trainer.objective.forward = torch.autocast("cpu", enabled=False)(trainer.objective.forward)
         distances, seen = compile_check._distances, []
         monkeypatch.setattr(
             compile_check, "_distances", lambda *both: seen.append(distances(*both)) or seen[-1]
         )
-        compile_check.check_gradients(trainer, random_ids(8, 17))
+        compile_check.check_gradients(trainer, Batch.from_sequences(random_ids(8, 17)))
     assert max(seen[0].values()) > 0
 
 

@@ -75,14 +75,14 @@ def test_no_norm_really_diverges_where_its_layernorm_twin_trains():
 
 
 def poison_the_weights_at_step_25():
-    step = Trainer.step
+    step = Trainer.train_step
 
-    def poisoned(self, number, *rest):
-        if number == 25 and self.world.rank == 1:
+    def poisoned(self, at, *rest):
+        if at.number == 25 and self.world.rank == 1:
             self.model.final_norm.weight.data[0] = math.nan
-        return step(self, number, *rest)
+        return step(self, at, *rest)
 
-    Trainer.step = poisoned
+    Trainer.train_step = poisoned
 
 
 @pytest.mark.charts
@@ -102,12 +102,12 @@ def raised(scalars, amount):
 
 
 def test_a_lull_in_a_divergence_does_not_push_out_the_last_good_checkpoint(monkeypatch):
-    step = Trainer.step
+    step = Trainer.train_step
 
-    def wild(self, number, *rest):
-        return raised(step(self, number, *rest), 100 * (number >= 15 and number % 10 != 0))
+    def wild(self, at, *rest):
+        return raised(step(self, at, *rest), 100 * (at.number >= 15 and at.number % 10 != 0))
 
-    monkeypatch.setattr(Trainer, "step", wild)
+    monkeypatch.setattr(Trainer, "train_step", wild)
     train("run", train__tokens=128 * 99, train__keep_checkpoints=1, train__keep_best=False).ok(3)
     assert (report("run")["diverged_at"], saved_steps("run")) == (15, [10, report("run")["steps"]])
     assert load_model("run").manifest.step == 10
@@ -171,12 +171,12 @@ def test_a_run_that_learns_but_ends_worse_than_guessing_says_so():
 
 
 def test_more_patience_carries_on_from_where_it_was_stopped(monkeypatch):
-    step = Trainer.step
+    step = Trainer.train_step
 
-    def spike(self, number, *rest):
-        return raised(step(self, number, *rest), 100 * (15 <= number < 50))
+    def spike(self, at, *rest):
+        return raised(step(self, at, *rest), 100 * (15 <= at.number < 50))
 
-    monkeypatch.setattr(Trainer, "step", spike)
+    monkeypatch.setattr(Trainer, "train_step", spike)
     settings = {"train__tokens": 128 * 70}
     assert "--set train.divergence_patience=300" in train("run", **settings).ok(3).out
     train("run", **settings, train__divergence_patience=10).ok(3)

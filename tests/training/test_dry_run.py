@@ -24,7 +24,6 @@ def numbers(text):
 
 def test_a_full_size_run_is_priced_by_arithmetic_that_says_so(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr("gpt.training.dry_run.check_parts", lambda *_, **__: None)
     said = fields(gptlab("train", "8xa100m40-base", "nowhere", "--dry-run", "--price=2"))
     hours = 3.26e9 * 854_438_400 / (8 * 156e12) / 3600
     assert hours < numbers(said["Time"])[0] < 1.2 * hours
@@ -112,7 +111,6 @@ def test_the_gpus_are_shared_so_that_none_is_idle(seeds, advice, monkeypatch):
 
 @pytest.mark.parametrize("name", shipped(STUDIES))
 def test_every_shipped_study_has_a_dry_run(name, monkeypatch):
-    monkeypatch.setattr("gpt.study.trial_store.check_parts", lambda *_, **__: None)
     monkeypatch.setattr("gpt.files.free_space", lambda path: 10**15)
     said = fields(gptlab("study", name, "nowhere", "--dry-run"))
     assert {"Runs", "Tokens", "Disk", "Time", "Recommended"} <= said.keys()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.batches import take_step
 from support.processes import Forked, run_ranks
 from support.reference import as_transformers, random_ids, random_model
 from support.runs import assert_close_runs, assert_same_run, metrics, report, train, train_args
@@ -14,11 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpt.config import load_config
+from gpt.data.batches import Batch
 from gpt.inference.loading import load_model
 from gpt.model.build import build_model, empty_model
 from gpt.optim import adamw
 from gpt.training.devices.device import Device
 from gpt.training.devices.world import World, join_world
+from gpt.training.spec import RunSpec
 from gpt.training.trainer import Trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -89,9 +92,9 @@ def test_a_step_reads_nothing_back_and_stays_on_its_device(precision, chunk, swi
     monkeypatch.setattr(adamw, "adamw", lambda *args, **guards: seen.append(guards))
     config, seen = load_config("tiny", ["train.microbatch_size=4", *switches]), []
     world = World(Device(torch.device("meta"), "meta", precision, False, chunk))
-    trainer, batch = Trainer(empty_model(config.model), config, world), random_ids(8, 17)
+    trainer, batch = Trainer(empty_model(config.model), RunSpec(config), world), random_ids(8, 17)
     with Recorder() as recorder:
-        assert trainer.step(1, batch, 1.0)["loss"].is_meta
+        assert take_step(trainer, 1, batch)["loss"].is_meta
     assert not [function for device, function in recorder.devices if device != "meta"]
     assert seen[0]["found_inf"].is_meta
 
@@ -149,9 +152,10 @@ def test_at_full_width_the_default_gpu_step_has_the_plain_gradients():
         settings = ["model.n_layers=2", "train.batch_size=12", *overrides]
         config = load_config("8xa100m40-base", settings)
         with join_world(config.train) as world:
-            trainer = Trainer(build_model(config.model, 0), config, world)
-            trainer._backward(1, random_ids(12, 1025, below=50_257).cuda())
-        scale = trainer.updater.scaler.current()
+            trainer = Trainer(build_model(config.model, 0), RunSpec(config), world)
+            batch = Batch.from_sequences(random_ids(12, 1025, below=50_257).cuda())
+            trainer._forward_backward(1, batch)
+        scale = trainer.optimizer.scaler.current()
         return {name: tensor.grad / scale for name, tensor in trainer.model.named_parameters()}
 
     fast, plain = gradients(), gradients("train.compile=false", "train.precision=fp32")
@@ -163,12 +167,12 @@ def test_at_full_width_the_default_gpu_step_has_the_plain_gradients():
 def test_a_gpu_step_never_waits_for_the_device():
     config = load_config("tiny", ["train.device=cuda", "train.compile=false"])
     with join_world(config.train) as world, warnings.catch_warnings():
-        trainer = Trainer(random_model(), config, world)
-        trainer.step(1, random_ids(8, 17), 1.0)
+        trainer = Trainer(random_model(), RunSpec(config), world)
+        take_step(trainer, 1, random_ids(8, 17))
         warnings.filterwarnings("error", ".*called a synchronizing")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            result = trainer.step(2, random_ids(8, 17), 1.0)
+            result = take_step(trainer, 2, random_ids(8, 17))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert all(value.isfinite() for value in result.values())

@@ -130,7 +130,7 @@ def test_a_save_that_fails_names_the_disk_and_costs_no_checkpoint():
 
 
 def test_running_out_of_memory_names_a_microbatch_size(monkeypatch):
-    monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Trainer, "train_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     train("run").refused("Out of memory", "train.microbatch_size=4")
 
 

@@ -246,12 +246,12 @@ def edit_gptlab(monkeypatch):
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("training/trainer.py", "loss_scale / batch", "2 * loss_scale / batch"),
-        ("training/bursts.py", "plan.lr_factor(step))", "plan.lr_factor(step + 1))"),
+        ("training/trainer.py", "return loss_scale /", "return 2 * loss_scale /"),
+        ("training/trainer.py", "step(step.lr_factor)", "step(step.lr_factor / 2)"),
         ("optim/schedule.py", "step <= self.warmup_steps", "step < self.warmup_steps"),
         ("optim/adamw.py", "amsgrad=False", "amsgrad=True"),
-        ("optim/schedules.py", "math.cos(", "math.sin("),
-        ("data/batches.py", "(step - 1)", "step"),
+        ("optim/schedule.py", "math.cos(", "math.sin("),
+        ("data/batches.py", "self.rank * count", "0"),
         ("data/permutation.py", "def shuffled(", "@reversed_order\ndef shuffled("),
         ("model/__init__.py", '."""', '."""\nimport torch\ntorch.tanh = torch.sin'),
         ("model/inits.py", "tensor.normal_()", "tensor.uniform_()"),
@@ -271,7 +271,7 @@ def test_an_edit_to_what_gptlab_does_not_use_for_a_run_is_no_obstacle(edit_gptla
     edit_gptlab("gpt/optim/muon.py", "3.4445", "3.0")
     edit_gptlab("gpt/model/norms.py", "torch.tanh(", "torch.sin(")
     edit_gptlab("gpt/model/transformer.py", "class Scale(", "class New: ...\n\n\nclass Scale(")
-    edit_gptlab("gpt/optim/schedules.py", "if falling else 1", "if falling else 0")
+    edit_gptlab("gpt/optim/schedule.py", "if falling else 1", "if falling else 0")
     edit_gptlab("gpt/records/charts.py", "def draw_run(", "@other\ndef draw_run(")
     train("run").ok()
 

@@ -9,11 +9,10 @@ from support.reference import as_transformers, random_ids, random_model
 from support.runs import assert_same_run, metrics, train_args
 from torch.nn import functional as F
 
-from gpt.config import TrainConfig
 from gpt.config.loading import read_settings
-from gpt.training.devices.device import open_device
-from gpt.training.probes import probe
-from gpt.training.spec import Resolver
+from gpt.data.batches import Batch
+from gpt.training.callbacks import probe
+from gpt.training.spec import resolve
 
 
 def test_a_probe_matches_transformers_hidden_state_and_gradient():
@@ -24,7 +23,7 @@ def test_a_probe_matches_transformers_hidden_state_and_gradient():
     x = output.hidden_states[1].detach()
     gradient = torch.cat([p.grad.flatten() for p in peer.transformer.h[0].parameters()])
 
-    first = probe(model, batch, open_device(TrainConfig(device="cpu")))[0]
+    first = probe(model, Batch.from_sequences(batch))[0]
     assert first.rms == pytest.approx(x.norm().item() / x.numel() ** 0.5, 1e-4)
     assert first.mean_over_rms == pytest.approx(
         (x.sum(-1).abs() / x.norm(dim=-1)).mean().item() / 32**0.5, 1e-4
@@ -44,8 +43,7 @@ def test_probes_are_recorded_and_charted_and_change_no_byte():
 
 def test_a_nudge_moves_each_weight_to_a_neighbouring_float():
     plain, nudged = (
-        Resolver().resolve(read_settings("tiny", [f"train.nudge={on}"])).initial_model()
-        for on in (0, 1)
+        resolve(read_settings("tiny", [f"train.nudge={on}"])).initial_model() for on in (0, 1)
     )
     for before, after in zip(plain.parameters(), nudged.parameters()):
         steps = after.detach().view(torch.int32) - before.detach().view(torch.int32)

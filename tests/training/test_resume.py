@@ -25,7 +25,7 @@ from gpt import files
 from gpt.inference.loading import load_model
 from gpt.records import checkpoint
 from gpt.records.run_folder import RunFolder
-from gpt.training.checkpointing import resume
+from gpt.training.checkpointing import checkpointer
 
 DROPOUT = {"model__drop_rate": 0.1, "train__microbatch_size": 2}
 
@@ -184,7 +184,7 @@ def test_room_is_checked_before_the_first_step(monkeypatch):
 def test_resuming_holds_one_saved_tensor_at_a_time(monkeypatch):
     """That is all the memory that a resumed run needs beyond a fresh one's."""
     train("run", "--stop-after", 5).ok()
-    read, held, counts = resume.read_tensors, weakref.WeakValueDictionary(), []
+    read, held, counts = checkpointer.read_tensors, weakref.WeakValueDictionary(), []
 
     def watched(path):
         for name, tensor in read(path):
@@ -192,7 +192,7 @@ def test_resuming_holds_one_saved_tensor_at_a_time(monkeypatch):
             held[name] = tensor
             yield name, tensor
 
-    monkeypatch.setattr(resume, "read_tensors", watched)
+    monkeypatch.setattr(checkpointer, "read_tensors", watched)
     train("run").ok()
     assert max(counts) == 1
     assert not held

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import gpt
 from gpt.config.loading import read_settings
 from gpt.optim.schedule import Schedule
-from gpt.training.spec import Resolver
+from gpt.training.spec import resolve
 
 NAME = "8xa100m40-speedrun"
 WIDTH, HEAD, LENGTH, ROWS, STEPS = 256, 128, 16, 8, 20
@@ -123,7 +123,7 @@ def test_it_has_the_published_size_budget_and_initial_weights():
     assert [plan.lr_factor(step) for step in (1, 975, 3250)] == [1, 1, 0]
 
     small = [f"{key}={value}" for key, value in SMALL.items()]
-    model = Resolver().resolve(read_settings(f"{NAME}-shortcuts", small)).initial_model()
+    model = resolve(read_settings(f"{NAME}-shortcuts", small)).initial_model()
     fixed = {"norm.weight": [1], "shortcut": [0, 1], "first_share": [0.5]}
     fixed |= dict.fromkeys(["bias", "out.weight", "head.weight"], [0])  # noqa: RUF024
     for name, tensor in model.named_parameters():

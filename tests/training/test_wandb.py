@@ -54,9 +54,9 @@ def test_without_a_key_a_resumed_run_records_offline_and_loses_no_point(env):
 
 
 def be_impatient():
-    from gpt.training.loggers import wandb_run as wandb_tracker
+    from gpt.training.loggers import wandb_run
 
-    wandb_tracker.CONNECT_SECONDS = 2
+    wandb_run.CONNECT_SECONDS = 2
 
 
 def test_without_a_network_it_records_offline(env):
@@ -78,9 +78,9 @@ def test_it_is_off_by_default_and_never_fails_a_run(env):
 
 CALLER = """
 import gpt, wandb
-from gpt.training.loggers import wandb_run as wandb_tracker
+from gpt.training.loggers import wandb_run
 
-wandb_tracker.CONNECT_SECONDS = 2
+wandb_run.CONNECT_SECONDS = 2
 mine = wandb.init(project="mine", mode="offline")
 {}
 gpt.train("tiny.yaml", "datasets", run_dir="run", overrides=["wandb.project=p"])

@@ -14,7 +14,7 @@ from gpt.parts.tiny_model import LONGEST
 
 @torch.no_grad()
 def check_model(model: GPT) -> None:
-    """`model` is a miniature with noise on its weights, so that no gate that starts shut hides."""
+    """`model` is tiny, and has noise on its weights so that no fault hides behind a zero."""
     config = model.config
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("Every parameter of the model is frozen. Leave some to be trained.")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gpt.config import ModelConfig
+from gpt.data.batches import Batch
 from gpt.errors import first_line
 from gpt.model.objective import Objective
 from gpt.model.passes import fixed_ids, gradients, without_reentry
@@ -48,7 +49,9 @@ def _try_out(config: ModelConfig, *versions_of_its_parts: object) -> str | None:
     try:
         with seeded("bf16"), torch.enable_grad(), without_reentry():
             with autocast(CPU, torch.bfloat16):
-                loss, _ = Objective(model, torch.bfloat16)(batch, torch.ones(()))
+                loss, _ = Objective(model, torch.bfloat16)(
+                    Batch.from_sequences(batch), torch.ones(())
+                )
                 with _CoarseConstants() as constants:
                     model(batch[:, :-1])
             gradients(model, loss)

@@ -22,12 +22,13 @@ def check_causal(model: GPT, ids: Tensor) -> None:
         # Tokens that are all alike crowd an expert, as text can and random ones do not.
         pairs += [(torch.full_like(short, token % vocabulary), short) for token in REPEATED_TOKENS]
     for pair in pairs:
-        if leak := _find_leak(model, *pair):
+        leak = _find_leak(model, *pair)
+        if leak:
             raise UserError(leak)
     # Attention's cost grows with the square of the length, so only one sequence is tried whole.
-    if ids.size(1) > TRAINING_LENGTH and (
-        leak := _find_leak_from_later(model, ids[:1], others[:1])
-    ):
+    is_longer = ids.size(1) > TRAINING_LENGTH
+    leak = _find_leak_from_later(model, ids[:1], others[:1]) if is_longer else None
+    if leak:
         raise UserError(leak)
 
 
@@ -39,7 +40,8 @@ def leak_after_training(model: GPT, text: Tensor) -> str | None:
     """
     with measuring(model):
         pairs = [pair for pair in text.split(2) if len(pair) == 2]
-        leaks = [leak for pair in pairs if (leak := _find_leak(model, pair, pair.flip(0, 1)))]
+        found = [_find_leak(model, pair, pair.flip(0, 1)) for pair in pairs]
+    leaks = [leak for leak in found if leak]
     return leaks[0] if len(leaks) > 1 else None
 
 

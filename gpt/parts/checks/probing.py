@@ -25,8 +25,10 @@ def describe(model: GPT, part: nn.Module) -> str:
 
 def owner_of(model: GPT, name: str) -> str:
     """The part that holds a tensor or an attribute."""
-    while name := name.rpartition(".")[0]:
-        if kind_of(module := model.get_submodule(name)):
+    while "." in name:
+        name = name.rpartition(".")[0]
+        module = model.get_submodule(name)
+        if kind_of(module):
             return describe(model, module)
     return "the model"
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gpt.data.batches import Batch
 from gpt.errors import UserError
 from gpt.model.objective import Objective
 from gpt.model.passes import keeping_buffers
@@ -80,7 +81,7 @@ def check_counters(model: GPT, ids: Tensor) -> None:
 
     def loss() -> Tensor:
         with keeping_buffers(model), seeded("counters"):
-            return Objective(model)(batch, torch.ones(()))[0]
+            return Objective(model)(Batch.from_sequences(batch), torch.ones(()))[0]
 
     def loss_at(name: str, value: float) -> Tensor | None:
         module, _, attribute = name.rpartition(".")

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from gpt.config import ModelConfig
+from gpt.data.batches import Batch
 from gpt.model.attention import KVCache
 from gpt.model.build import construct
-from gpt.model.objective import Objective
+from gpt.model.objective import Loss, Objective
 from gpt.model.passes import add_noise, fixed_ids, keeping_buffers
 from gpt.model.registry import is_ours, kind_of
 from gpt.model.roles import roles
@@ -14,24 +15,32 @@ from gpt.model.scalars import ADDED_LOSSES
 from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
 from gpt.parts.checks.probing import TRAINING_LENGTH, WithoutDropout, describe, is_close
-from gpt.parts.tiny_model import LONGEST, tiny_config
+from gpt.parts.checks.tested import is_tested
+from gpt.parts.tiny_model import LONGEST, noisy_tiny_model, tiny_config
 
 
 @torch.no_grad()
-def depends_on_microbatch(model: GPT) -> bool:
-    """Whether the losses that parts add to two sequences are not the mean of those for each."""
-    batch = fixed_ids(
-        2, min(model.config.context_length, TRAINING_LENGTH) + 1, model.config.vocab_size
-    )
-    batch[0] = batch[0, 0]  # so that the two are routed differently
+def depends_on_microbatch(config: ModelConfig, own_loss: Loss | None = None) -> bool:
+    """Whether the loss of two sequences is not the mean of their own losses."""
+    if is_tested(config) and not own_loss:  # of our parts, only the mixture adds a loss
+        has_balance = config.feed_forward.options.get("balance") != 0
+        return config.feed_forward == "mixture" and has_balance
+    model = noisy_tiny_model(config).train()
+    length = min(config.context_length, TRAINING_LENGTH)
+    sequences = fixed_ids(2, length + 1, model.config.vocab_size)
+    sequences[0] = sequences[0, 0]  # so that the two are routed differently
 
-    def added(rows: Tensor) -> Tensor:
-        with keeping_buffers(model.train()), seeded("microbatch"), WithoutDropout():
-            scalars = Objective(model)(rows, torch.ones(()))[1]
-        return sum((v for k, v in scalars.items() if k.startswith(ADDED_LOSSES)), torch.zeros(()))
+    def losses(rows: Tensor) -> Tensor:
+        """The total, and apart from it the added losses, which may be far smaller."""
+        batch = Batch.from_sequences(rows)
+        with keeping_buffers(model), seeded("microbatch"), WithoutDropout():
+            objective = Objective(model, loss=own_loss)
+            total, scalars = objective(batch, torch.tensor(1 / batch.target_count))
+        added = [value for name, value in scalars.items() if name.startswith(ADDED_LOSSES)]
+        return torch.stack([total if own_loss else torch.zeros(()), sum(added, torch.zeros(()))])
 
-    whole = added(batch)
-    return bool(whole) and not is_close((added(batch[:1]) + added(batch[1:])) / 2, whole)
+    apart = (losses(sequences[:1]) + losses(sequences[1:])) / 2
+    return not all(map(is_close, apart, losses(sequences)))
 
 
 def unzeroed_parts(model: GPT) -> list[str]:
@@ -50,6 +59,8 @@ def unzeroed_parts(model: GPT) -> list[str]:
 @torch.no_grad()
 def is_incremental(config: ModelConfig) -> bool:
     """Whether the KV cache and padding masks work. They don't if a part mixes tokens on its own."""
+    if is_tested(config):
+        return True
     if not is_ours("embedding", config.embedding):
         return False  # it may look back for one certain token, which no probe would be sure to hold
     model = construct(tiny_config(config), 0).eval()

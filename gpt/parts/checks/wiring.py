@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gpt.data.batches import Batch
 from gpt.errors import UserError
 from gpt.model.objective import Objective
 from gpt.model.passes import keeping_buffers
@@ -42,7 +43,8 @@ def check_wiring(model: GPT, ids: Tensor) -> None:
 
         return rotate
 
-    if has_rotation := hasattr(positions, "rotation"):
+    has_rotation = hasattr(positions, "rotation")
+    if has_rotation:
         rotation: Any = positions.rotation
         vars(positions)["rotation"] = watched
     with keeping_buffers(model), watching_parts(model, check_shape), seeded("wiring"):
@@ -60,7 +62,9 @@ def check_wiring(model: GPT, ids: Tensor) -> None:
 def check_fused_loss(model: GPT, ids: Tensor) -> None:
     batch, logits = torch.cat([ids, ids[:, :1]], 1), probe_logits(model, ids)
     with keeping_buffers(model), seeded("causal"), WithoutDropout():
-        fused = Objective(model)(batch, torch.tensor(1 / ids.numel()))[1]["loss"]
+        fused = Objective(model)(Batch.from_sequences(batch), torch.tensor(1 / ids.numel()))[1][
+            "loss"
+        ]
     if not is_close(fused, F.cross_entropy(logits.float().mT, batch[:, 1:])):
         raise UserError(
             "The loss that would be trained is not that of the model's logits, because the fused "

@@ -28,21 +28,21 @@ class OptimizerFile(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def collect(updater: OptimizerWrapper, world: World) -> OptimizerFile:
+def collect(optimizer: OptimizerWrapper, world: World) -> OptimizerFile:
     """Every rank has to call it."""
-    state = updater.state()
+    state = optimizer.state()
     layout, tensors = state.layout, state.tensors
-    if world.size > 1 and not is_ours("optimizer", updater.config.optimizer):
+    if world.size > 1 and not is_ours("optimizer", optimizer.config.optimizer):
         layout, tensors = _of_all_ranks(state, world)
-    if updater.has_modes:
+    if optimizer.has_modes:
         # Copies, because `eval` is about to change the weights and perhaps the state.
-        live = tensors | _training_weights(updater)
+        live = tensors | _training_weights(optimizer)
         tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in live.items()}
-    return OptimizerFile(layout | {"has_training_weights": updater.has_modes}, tensors)
+    return OptimizerFile(layout | {"has_training_weights": optimizer.has_modes}, tensors)
 
 
 def distribute(
-    updater: OptimizerWrapper,
+    optimizer: OptimizerWrapper,
     world: World,
     layout: Layout | None,
     fill: Callable[[Mapping[str, Tensor]], None],
@@ -50,14 +50,14 @@ def distribute(
     is_new_code: bool,
 ) -> None:
     """`fill` copies the file's tensors into those that it is given, on every rank."""
-    state = updater.state()
+    state = optimizer.state()
     if layout is None:  # format 1 has only our own optimizers, which make their state at once
         fill(state.tensors)
         return
 
     own = _layout_of_rank(layout, world)
     state = state.to_receive(own | {"constants": {}} if is_new_code else own, world.device.target)
-    weights = _training_weights(updater) if layout.get("has_training_weights") else {}
+    weights = _training_weights(optimizer) if layout.get("has_training_weights") else {}
     if "stored_as" in own:
         stored = {
             stored_name: _empty(of_rank["tensors"][name])
@@ -69,7 +69,7 @@ def distribute(
             tensor.detach().copy_(stored[own["stored_as"].get(name, name)])
     else:
         fill(state.tensors | weights)
-    updater.load_state(state)
+    optimizer.load_state(state)
 
 
 def _of_all_ranks(state: State, world: World) -> OptimizerFile:
@@ -112,8 +112,8 @@ def _layout_of_rank(layout: Layout, world: World) -> Layout:
     return layout | {"constants": floats}
 
 
-def _training_weights(updater: OptimizerWrapper) -> dict[str, Tensor]:
-    return {TRAINING_WEIGHTS + name: tensor for name, tensor in updater.parameters.items()}
+def _training_weights(optimizer: OptimizerWrapper) -> dict[str, Tensor]:
+    return {TRAINING_WEIGHTS + name: tensor for name, tensor in optimizer.parameters.items()}
 
 
 def _empty(description: list[Any]) -> Tensor:

@@ -1,6 +1,6 @@
 """Who writes the run folder, and how.
 
-One rank keeps each distinct folder: rank 0 alone where machines share a file system, and one rank
+One rank writes each distinct folder: rank 0 alone where machines share a file system, and one rank
 on each machine where they do not. Every other rank gets a RunWriter that does nothing.
 """
 
@@ -26,22 +26,21 @@ from gpt.records.code_folder import Snapshot, keep_earlier_code
 from gpt.records.metrics import StepMetrics, to_lines
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
+from gpt.training.callbacks import Callback
 from gpt.training.checkpointing.host_copy import HostCopy
 from gpt.training.checkpointing.optimizer_file import OptimizerFile
 from gpt.training.devices.world import World
 
 
-class RunWriter:
+class RunWriter(Callback):
     def newest(self) -> Manifest | None:
         return None
 
-    def check_room(self, plan: Schedule, first_step: int, last_step: int) -> None: ...
+    def check_room(self, schedule: Schedule, first_step: int, last_step: int) -> None: ...
 
     def keep_earlier_code(self, home: Path, step: int, diff: str) -> None: ...
 
     def begin(self, config: Config, history: list[StepMetrics]) -> None: ...
-
-    def log(self, steps: list[StepMetrics]) -> None: ...
 
     def save(
         self,
@@ -66,8 +65,8 @@ class FolderWriter(RunWriter):
     def newest(self) -> Manifest | None:
         return checkpoint.newest_whole(self.folder)
 
-    def check_room(self, plan: Schedule, first_step: int, last_step: int) -> None:
-        check_room(self.folder, plan, first_step, last_step)
+    def check_room(self, schedule: Schedule, first_step: int, last_step: int) -> None:
+        check_room(self.folder, schedule, first_step, last_step)
 
     def keep_earlier_code(self, home: Path, step: int, diff: str) -> None:
         keep_earlier_code(home, self.folder.path, step, diff)
@@ -77,10 +76,10 @@ class FolderWriter(RunWriter):
         self.folder.begin(config, history)
         checkpoint.update_links(self.folder)
 
-    def log(self, steps: list[StepMetrics]) -> None:
+    def log(self, metrics: list[StepMetrics]) -> None:
         if self.saving.done():
             self.saving.result()  # a failed save ends the run now, not at the next one
-        self.folder.log(steps)
+        self.folder.log(metrics)
 
     def save(
         self,
@@ -126,8 +125,8 @@ class FolderWriter(RunWriter):
         self.folder.finish(report, history)
 
 
-def check_room(folder: RunFolder, plan: Schedule, first_step: int, last_step: int) -> None:
-    needed = plan.disk_needed(first_step, last_step, len(folder.checkpoints()))
+def check_room(folder: RunFolder, schedule: Schedule, first_step: int, last_step: int) -> None:
+    needed = schedule.disk_needed(first_step, last_step, len(folder.checkpoints()))
     free = files.free_space(folder.path)
     if needed > free and (first_step < last_step or not folder.checkpoints()):
         raise UserError(

@@ -48,24 +48,27 @@ def has_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def fastest_precision(plans: Iterable[Schedule]) -> str:
+def fastest_precision(schedules: Iterable[Schedule]) -> str:
     """It goes by the whole step, so that the number of ranks has no say in it."""
-    is_large = any(plan.flops / plan.steps >= BF16_FLOPS_PER_STEP for plan in plans)
+    is_large = any(schedule.flops / schedule.steps >= BF16_FLOPS_PER_STEP for schedule in schedules)
     return "bf16" if is_large and has_bf16() else "fp32"
 
 
-def seconds_saved_by_compiling(plan: Schedule, cores: int, runs: int = 1) -> float:
+def seconds_saved_by_compiling(schedule: Schedule, cores: int, runs: int = 1) -> float:
     """Over `runs` of one model, which share the compiler's cache. It may be negative."""
-    layers = plan.model.n_layers
-    faster_steps = plan.activations * CORE_SECONDS_SAVED_PER_ACTIVATION / cores
+    layers = schedule.model.n_layers
+    faster_steps = schedule.activations * CORE_SECONDS_SAVED_PER_ACTIVATION / cores
     tracing = TRACING_SECONDS + layers * TRACING_SECONDS_PER_LAYER
     building = BUILDING_SECONDS + layers * BUILDING_SECONDS_PER_LAYER
     return runs * (faster_steps - tracing) - building
 
 
-def fastest_mode(plan: Schedule, cores: int) -> CpuMode:
-    precision, compiled = fastest_precision([plan]), seconds_saved_by_compiling(plan, cores) > 0
-    obstacle = bf16_obstacle(plan.model) if precision == "bf16" else None
+def fastest_mode(schedule: Schedule, cores: int) -> CpuMode:
+    precision, compiled = (
+        fastest_precision([schedule]),
+        seconds_saved_by_compiling(schedule, cores) > 0,
+    )
+    obstacle = bf16_obstacle(schedule.model) if precision == "bf16" else None
     if obstacle:
         return CpuMode("fp32", compiled, f"Training in fp32, which is slower: {obstacle}.")
     return CpuMode(precision, compiled)

@@ -80,7 +80,7 @@ class Device:
         return self.target.type != "mps"
 
     def mfu(self, flops_per_second: float) -> float | None:
-        """The share of this GPU's peak, if we know it."""
+        """The fraction of this GPU's peak, if we know it."""
         peak = peak_flops(self.name)
         return flops_per_second / peak if peak else None
 
@@ -142,7 +142,8 @@ def choose_device(
         precision = cpu_mode.precision
         notes += [cpu_mode.note] if cpu_mode.note else []
     device = Device(target, _name(target), precision, compiled, config.loss_chunk, tuple(notes))
-    if compiled and (obstacle := compile_obstacle(target)):
+    obstacle = compile_obstacle(target) if compiled else None
+    if obstacle:
         if config.compile is True:
             raise UserError(f"train.compile is true, but {obstacle}, or set train.compile=false.")
         return device.eager(obstacle)

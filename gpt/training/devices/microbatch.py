@@ -12,10 +12,10 @@ from gpt.model.size import count_parameters, flops_per_token
 from gpt.training.devices.device import Device
 
 AUTO_WITHOUT_CUDA = 12
-AUTO_MEMORY_SHARE = 2 / 3  # the rest is for the allocator's gaps, NCCL and the estimate's error
+AUTO_MEMORY_FRACTION = 2 / 3  # the rest is for the allocator's gaps, NCCL and the estimate's error
 
 
-def rank_share(config: TrainConfig, ranks: int) -> int:
+def rows_per_rank(config: TrainConfig, ranks: int) -> int:
     """The sequences that each rank takes in a step."""
     batch = config.batch_size
     if batch % ranks:
@@ -29,27 +29,28 @@ def rank_share(config: TrainConfig, ranks: int) -> int:
     return batch // ranks
 
 
-def even_sizes(share: int, most: float = math.inf) -> list[int]:
-    """The sizes that cut a share into equal microbatches, so that none of them recompiles."""
-    return [size for size in range(1, share + 1) if share % size == 0 and size <= max(1, most)]
+def even_sizes(rows: int, most: float = math.inf) -> list[int]:
+    """The sizes that cut a rank's rows into equal microbatches, so that none of them recompiles."""
+    return [size for size in range(1, rows + 1) if rows % size == 0 and size <= max(1, most)]
 
 
 def microbatch_size(config: Config, ranks: int, device: Device) -> int:
-    share, asked = rank_share(config.train, ranks), config.train.microbatch_size
+    rows, asked = rows_per_rank(config.train, ranks), config.train.microbatch_size
     if asked == "auto" and device.is_cuda:
-        return _suit_the_gpu(config.model, share, device)
+        return _suit_the_gpu(config.model, rows, device)
     most = AUTO_WITHOUT_CUDA if asked == "auto" else asked
-    if longest := LONGEST_SUM.get(device.target.type):  # a weight's gradient sums over the tokens
+    longest = LONGEST_SUM.get(device.target.type)
+    if longest:  # a weight's gradient sums over the tokens
         if config.model.context_length > longest:
             raise UserError(
                 f"A model.context_length above {longest:,} can give wrong gradients on this "
                 f"device ({device.name}). Lower it, or set train.device=cpu."
             )
         most = min(most, longest // config.model.context_length)
-    return even_sizes(share, most)[-1]
+    return even_sizes(rows, most)[-1]
 
 
-def _suit_the_gpu(model: ModelConfig, share: int, device: Device) -> int:
+def _suit_the_gpu(model: ModelConfig, rows: int, device: Device) -> int:
     """Of the sizes that fit, the one that keeps most of the GPU busy, and then the largest.
 
     Repeatable attention runs its backward pass as one block per sequence and head, so a last wave
@@ -57,7 +58,7 @@ def _suit_the_gpu(model: ModelConfig, share: int, device: Device) -> int:
     """
     gpu = torch.cuda.get_device_properties(device.target)
     fixed, per_sequence = estimate_memory(model, device.dtype)
-    sizes = even_sizes(share, (AUTO_MEMORY_SHARE * gpu.total_memory - fixed) / per_sequence)
+    sizes = even_sizes(rows, (AUTO_MEMORY_FRACTION * gpu.total_memory - fixed) / per_sequence)
 
     def busy(size: int) -> Fraction:
         waves = Fraction(size * model.n_heads, gpu.multi_processor_count)

@@ -46,21 +46,21 @@ class World:
     launch: str = ""
     """Names this launch, the same on every rank."""
 
-    def for_run(self, plan: Schedule, began_in: str | None = None) -> "World":
+    def for_run(self, schedule: Schedule, began_in: str | None = None) -> "World":
         """Make the choices that depend on the run's size, alike on all ranks.
 
         `began_in` is the precision of the checkpoint that this rank would carry on from.
         """
         cores = self.size * torch.get_num_threads()
-        mode = self.gather(CpuMode.from_environment() or cpu.fastest_mode(plan, cores))[0]
-        wanted = next(filter(None, self.gather(began_in)), mode.precision)
+        mode = self.gather(CpuMode.from_environment() or cpu.fastest_mode(schedule, cores))[0]
+        wanted = self.first_found(began_in) or mode.precision
         has_bf16 = all(self.gather(cpu.has_bf16()))
         precision = "bf16" if wanted == "bf16" and has_bf16 else "fp32"
         mode = CpuMode(precision, mode.compiled, mode.note if precision == "fp32" else None)
-        device = choose_device(plan.train, self.local_rank, self.size, mode)
+        device = choose_device(schedule.train, self.local_rank, self.size, mode)
         if began_in == "bf16" and device.precision == "fp32":
             device = device.with_note("The run began in bf16, and carries on in fp32 on this CPU.")
-        device.tune_for(plan.model)
+        device.tune_for(schedule.model)
         if device.target.type == "cpu":
             host_memory.keep_freed_memory()
         if not all(self.gather(device.compiled)) and device.compiled:
@@ -84,6 +84,11 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def first_found(self, value: T | None) -> T | None:
+        """That of the first rank that has one, on every rank."""
+        found = [value for value in self.gather(value) if value is not None]
+        return found[0] if found else None
 
     def concatenate(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, one after another, on the device."""
@@ -113,11 +118,13 @@ class World:
             done = outcome.done()
             error = outcome.exception() if done else None
             states = self.gather((done, str(error) if isinstance(error, UserError) else None))
-            if refusal := next((message for _, message in states if message), None):
-                raise UserError(refusal)
+            refusals = [message for _, message in states if message]
+            if refusals:
+                raise UserError(refusals[0])
             if all(finished for finished, _ in states):
                 return outcome.result()
-            time.sleep(pause := min(2 * pause, 0.2))
+            pause = min(2 * pause, 0.2)
+            time.sleep(pause)
 
 
 def in_background(job: Callable[[], T]) -> Future[T]:
@@ -147,7 +154,8 @@ def join_world(config: TrainConfig) -> Iterator[World]:
         # An NCCL timeout leaves this in torchrun's store, where it would abort every restart.
         store.delete_key("exception_dump")
         launch = _name_launch(store, rank, size)
-        if interface := _interface_for_gloo():
+        interface = _interface_for_gloo()
+        if interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         with library_output_to(STDERR):
             dist.init_process_group(

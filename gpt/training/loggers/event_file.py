@@ -8,32 +8,28 @@ from typing import Any
 
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
+from gpt.training.callbacks import Callback
 
 NAME = "events.out.tfevents.{}.gptlab"
 GROUPS = ("learning_rates", "added_losses", "part_metrics")
 
 
-class EventFile:
+class EventFile(Callback):
     """Each launch replaces the earlier one's file, which may have steps that are now done again."""
 
-    name = "Writing TensorBoard's events"
-
     def __init__(self, folder: Path, history: list[StepMetrics]) -> None:
-        self.folder, self.history = folder, history
         self.path = folder / NAME.format(time.time_ns())  # TensorBoard reads in order of name
-
-    def begin(self, report: RunReport) -> None:
-        for earlier in self.folder.glob(NAME.format("*")):
+        for earlier in folder.glob(NAME.format("*")):
             earlier.unlink()
         # The second event makes a TensorBoard that is already running forget what it has read.
         self._write([{"file_version": "brain.Event:2"}, {"session_log": {"status": "START"}}])
-        self.log(self.history)
+        self.log(history)
 
-    def log(self, steps: list[StepMetrics]) -> None:
-        start = time.time() - (steps[-1].seconds if steps else 0)
-        self._write([_event(m.step, dict(_scalars(m)), start + m.seconds) for m in steps])
+    def log(self, metrics: list[StepMetrics]) -> None:
+        start = time.time() - (metrics[-1].seconds if metrics else 0)
+        self._write([_event(m.step, dict(_scalars(m)), start + m.seconds) for m in metrics])
 
-    def finish(self, report: RunReport) -> None:
+    def after_run(self, report: RunReport) -> None:
         losses = {f"test_losses/{name}": loss for name, loss in report.test_losses.items()}
         losses |= {} if report.test_loss is None else {"test_loss": report.test_loss}
         self._write([_event(report.steps, losses, time.time())] if losses else [])
@@ -56,7 +52,8 @@ def _event(step: int, scalars: Mapping[str, float], when: float) -> dict[str, An
 
 def _scalars(metrics: StepMetrics) -> Iterator[tuple[str, float]]:
     for key in ("loss", "val_loss", "grad_norm", "learning_rate", "tokens_per_second"):
-        if (value := getattr(metrics, key)) is not None:
+        value = getattr(metrics, key)
+        if value is not None:
             yield key, value
     for group in GROUPS:
         for name, value in (getattr(metrics, group) or {}).items():

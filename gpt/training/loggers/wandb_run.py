@@ -12,11 +12,12 @@ from gpt.console import say
 from gpt.errors import first_line
 from gpt.records.metrics import StepMetrics
 from gpt.records.report import RunReport
+from gpt.training.callbacks import Callback
 
 CONNECT_SECONDS, FINISH_SECONDS = 10, 10
 
 
-class WandbTracker:
+class WandbLogger(Callback):
     """Every call to wandb happens in order on one thread, which training never waits for."""
 
     def __init__(
@@ -28,10 +29,10 @@ class WandbTracker:
         self.thread = threading.Thread(target=self._work, args=(list(history),), daemon=True)
         self.thread.start()
 
-    def log(self, steps: list[StepMetrics]) -> None:
-        self.jobs.put(lambda: self._send(steps))
+    def log(self, metrics: list[StepMetrics]) -> None:
+        self.jobs.put(lambda: self._send(metrics))
 
-    def finish(self, report: RunReport) -> None:
+    def after_run(self, report: RunReport) -> None:
         self.jobs.put(
             lambda: self.run.summary.update(report.model_dump(exclude={"config", "code"}))
         )
@@ -47,7 +48,7 @@ class WandbTracker:
             self.run.define_metric("*", step_metric="step")
             # Whatever an earlier launch did not get to the server is sent now.
             self._send(history[self.run.summary.get("step", 0) :])
-            while job := self.jobs.get():
+            for job in iter(self.jobs.get, None):
                 job()
             self.run.finish()
         except Exception as error:
@@ -82,7 +83,8 @@ class WandbTracker:
                 ),
             )
 
-        if (mode := wandb.setup().settings.mode) != "online":
+        mode = wandb.setup().settings.mode
+        if mode != "online":
             return start(mode)
         callers = wandb.setup().most_recent_active_run
         obstacle = "is offline in your own run" if callers else "has no key"

@@ -17,7 +17,6 @@ from gpt.errors import UserError
 from gpt.model import loss
 from gpt.model.grouped import group_ends
 from gpt.optim.schedule import Schedule
-from gpt.records.identity import CodeRecord
 from gpt.training.devices import world
 from gpt.training.devices.device import choose_device, open_device
 from gpt.training.devices.microbatch import microbatch_size
@@ -203,9 +202,6 @@ def test_no_product_sums_more_terms_than_the_device_gets_right(chunk, monkeypatc
     settings |= {"train__microbatch_size": 16}
     train("plain", **settings).ok()
     monkeypatch.setitem(loss.LONGEST_SUM, "cpu", 200)
-    # What runs on the host whatever the device.
-    monkeypatch.setattr("gpt.training.run.describe_code", lambda *_: CodeRecord(version=""))
-    monkeypatch.setattr("gpt.training.run.check_parts", lambda *_, **__: None)
     with LongestSum() as longest:
         train("short", **settings).ok()
     assert longest.terms == 200

@@ -107,8 +107,8 @@ import rehearse
 from gpt.config import load_config
 from gpt.training.trainer import Trainer
 
-step = Trainer.step
-Trainer.step = lambda *args: (step(*args)["loss"].item(), torch.ones(1, device="cuda:0"))
+step = Trainer.train_step
+Trainer.train_step = lambda *args: (step(*args)["loss"].item(), torch.ones(1, device="cuda:0"))
 counts = rehearse.count_step(load_config("tiny", ["train.device=cuda", "train.compile=false"]), 1)
 print(counts["host_syncs"], counts["host_copies"], counts["other_gpus_used"])
 """
@@ -186,17 +186,17 @@ from support import null_gpu
 from gpt.cli import main
 from gpt.training.trainer import Trainer
 
-step = Trainer.step
+step = Trainer.train_step
 
-def faulty(self, number, *rest):
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and number == 15:
+def faulty(self, at, *rest):
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and at.number == 15:
         null_gpu.hang()
-        step(self, number, *rest)
+        step(self, at, *rest)
         time.sleep(600)
-    time.sleep(2 * (number > 10))  # long enough for a stale abort to strike
-    return step(self, number, *rest)
+    time.sleep(2 * (at.number > 10))  # long enough for a stale abort to strike
+    return step(self, at, *rest)
 
-Trainer.step = faulty
+Trainer.train_step = faulty
 main()
 """
 
