@@ -1,4 +1,4 @@
-"""The pages that walk through something do what they say."""
+"""The examples in the README and the docs work as written."""
 
 import re
 import shutil
@@ -8,15 +8,19 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support.processes import ROOT
-from support.runs import report, strict_json
+from support.processes import ROOT, gptlab
+from support.runs import report, strict_json, train
 
 BLOCK = re.compile(r"(?:as `([\w.-]+)`[^`]*)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
 def blocks(page):
-    """Each one's file name, if the page gives one, its language and its text."""
-    return BLOCK.findall((ROOT / "docs" / page).read_text())
+    """For each code block: its file name if the page gives one, its language and its text."""
+    return BLOCK.findall((ROOT / page).read_text())
+
+
+def first_block(page, word):
+    return next(text for _, _, text in blocks(page) if word in text)
 
 
 @pytest.fixture
@@ -44,7 +48,7 @@ def test_try_your_own_idea_from_an_installed_wheel(installed, monkeypatch):
 
     assert str(installed.parent) in run("python -c 'import gpt; print(gpt.__file__)'").stdout
     commands = []
-    for name, language, text in blocks("your-own-idea.md"):
+    for name, language, text in blocks("docs/your-own-idea.md"):
         if language == "sh":
             commands.append(text)
             assert (result := run(text)).returncode == 0, result.stderr
@@ -64,6 +68,24 @@ def test_try_your_own_idea_from_an_installed_wheel(installed, monkeypatch):
 
 @pytest.mark.slow
 def test_the_python_pages_example_runs():
-    exec(blocks("python.md")[0][2], namespace := {})
+    namespace = {}
+    exec(first_block("docs/python.md", "gpt.train"), namespace)
     assert namespace["report"].status == "completed"
     assert namespace["logits"].shape == (1, 9, 257)
+
+
+def test_the_readmes_study_has_the_arms_and_runs_of_its_table():
+    Path("my-study.yaml").write_text(first_block("README.md", "arms:"))
+    rows = [line.split() for line in first_block("README.md", "Verdict").splitlines()[1:]]
+    plan = gptlab("study", "my-study.yaml", "datasets", "--dry-run").ok().out
+    assert ", ".join(row[0] for row in rows) in plan
+    assert f"{sum(int(row[1]) for row in rows)} to do" in plan
+
+
+@pytest.mark.parametrize(("key", "name"), [("model.block", "parallel")])
+def test_the_parts_pages_examples_train(key, name):
+    Path("example.py").write_text(first_block("docs/parts.md", f'"{name}")'))
+    with Path("tiny.yaml").open("a") as config:
+        config.write("\nimports: [example.py]\n")
+    train("run", "--set", f"{key}={name}").ok()
+    assert report("run")["status"] == "completed"
