@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -48,6 +49,19 @@ train:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def normal_signals_and_stdin(pytestconfig):
+    """Undo what `&`, `nohup` or a pipe did to this process, as its children would inherit that."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            # pytest itself still ignores the signal, but a handler is not inherited.
+            signal.signal(number, lambda *_: None)
+    if not pytestconfig.getoption("usepdb"):
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
 @pytest.fixture(scope="session")
