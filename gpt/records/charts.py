@@ -1,6 +1,7 @@
 """Charts: their common look, and those of a single run."""
 
 import io
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -37,14 +38,15 @@ STYLE: Any = {
     "svg.hashsalt": "gptlab",  # for the same bytes every time
     "text.parse_math": False,  # a $ in a run's name is a dollar sign
 }
-# Each one's title and unit.
+# The title and the unit of each metric's chart.
 METRICS = {
     "loss": ("Loss", "nats per token"),
     "grad_norm": ("Gradient norm", "before clipping"),
     "learning_rate": ("Learning rate", ""),
 }
 PROBES = {"rms": "Activation RMS", "mean_over_rms": "|Mean| / RMS", "grad_norm": "Gradient norm"}
-MAX_PANELS, SERIES_POINTS = 24, 200
+MAX_PANELS = 24
+SERIES_POINTS = 200
 
 
 def colour(index: int) -> str:
@@ -59,30 +61,32 @@ def figure(
         warnings.filterwarnings("ignore", "Glyph .* missing|Data has no positive|constrained_lay")
         canvas = Figure((width, height), dpi=130, layout="constrained")
         yield canvas
-        canvas.savefig(picture := io.BytesIO(), format="png", metadata=METADATA)
+        picture = io.BytesIO()
+        canvas.savefig(picture, format="png", metadata=METADATA)
         if with_svg:
-            canvas.savefig(drawing := io.StringIO(), format="svg", metadata={"Date": None})
+            drawing = io.StringIO()
+            canvas.savefig(drawing, format="svg", metadata={"Date": None})
             files.write_whole(path.with_suffix(".svg"), sealed(drawing.getvalue()))
     files.write_whole(path, picture.getvalue())
 
 
 @contextmanager
 def chart(path: Path, title: str, x: str, y: str, *, with_svg: bool = False) -> Iterator[Axes]:
+    """Label a line with `gid=`, because matplotlib drops a `label=` that starts with "_"."""
     with figure(path, with_svg=with_svg) as canvas:
         axes = canvas.add_subplot(title=title, xlabel=x, ylabel=y)
         yield axes
-        if labelled := [line for line in axes.lines if line.get_gid()]:
-            # Labels travel as ids, because the legend drops any label that starts with "_".
-            labels = [printable(str(line.get_gid())) for line in labelled]
-            for line in labelled:
-                line.set_gid("")
-            if len(labels) > 4:
-                canvas.legend(labelled, labels, loc="outside right center")
-            else:
-                axes.legend(labelled, labels)
+        lines = [line for line in axes.lines if line.get_gid()]
+        labels = [printable(str(line.get_gid())) for line in lines]
+        for line in lines:
+            line.set_gid("")
+        if len(lines) > 4:
+            canvas.legend(lines, labels, loc="outside right center")
+        elif lines:
+            axes.legend(lines, labels)
 
 
-def widen_if_needed(axes: Axes, values: Sequence[float] | NDArray[Any]) -> None:
+def log_scale_if_needed(axes: Axes, values: Sequence[float] | NDArray[Any]) -> None:
     """Use a log scale when the values span more than a factor of 20."""
     shown = [value for value in values if 0 < value < np.inf]
     if shown and max(shown) > 20 * min(shown):
@@ -98,7 +102,8 @@ def draw_run(folder: Path, history: list[StepMetrics], run: RunReport) -> dict[s
     for key in METRICS:
         draw_metric(folder / f"{key}.png", key, history, run, run.diverged_at)
     titles = {f"{key}.png": title for key, (title, _) in METRICS.items()}
-    if probed := {metrics.step: metrics.probes for metrics in history if metrics.probes}:
+    probed = {metrics.step: metrics.probes for metrics in history if metrics.probes}
+    if probed:
         draw_probes(folder / "probes.png", probed)
         titles["probes.png"] = "Probes"
     series: dict[str, dict[int, Any]] = defaultdict(dict)
@@ -115,18 +120,16 @@ def draw_run(folder: Path, history: list[StepMetrics], run: RunReport) -> dict[s
 
 def draw_series(path: Path, series: dict[str, dict[int, Any]]) -> None:
     columns = min(len(series), 3)
-    rows = -(-len(series) // columns)
+    rows = math.ceil(len(series) / columns)
     with figure(path, 1 + 3.6 * columns, 0.4 + 2.8 * rows) as canvas:
         for number, (name, values) in enumerate(series.items(), 1):
             axes = canvas.add_subplot(rows, columns, number, title=name, xlabel="step")
-            # A vector gets a line for each of its values, which only smoothing keeps apart.
+            # A vector gets a line for each element. Averaging over steps keeps the lines readable.
             width = max(np.size(value) for value in values.values())
-            rows_of_steps = [
-                [step, *np.ravel(v)] for step, v in values.items() if np.size(v) == width
-            ]
-            stretches = np.array_split(rows_of_steps, min(len(rows_of_steps), SERIES_POINTS))
-            means = np.array([stretch.mean(0) for stretch in stretches])
-            axes.plot(means[:, 0], means[:, 1:], marker="." * (len(means) < 30), lw=0.9)
+            points = [[step, *np.ravel(v)] for step, v in values.items() if np.size(v) == width]
+            groups = np.array_split(points, min(len(points), SERIES_POINTS))
+            means = np.array([group.mean(0) for group in groups])
+            axes.plot(means[:, 0], means[:, 1:], marker="." if len(means) < 30 else "", lw=0.9)
             if width > 1 and means[:, 1:].min() >= 0:
                 axes.set_ylim(bottom=0)
 
@@ -143,7 +146,7 @@ def draw_probes(path: Path, probed: dict[int, list[LayerProbe]]) -> None:
             for number, line in enumerate(values, 1):
                 axes.plot(list(probed), line, ".-", ms=2, lw=1, c=shades.to_rgba(np.array(number)))
             axes.set(title=title, xlabel="step")
-            widen_if_needed(axes, values.flatten())
+            log_scale_if_needed(axes, values.flatten())
         canvas.colorbar(shades, ax=panels, label="block", ticks=MaxNLocator(integer=True))
 
 
@@ -160,21 +163,25 @@ def draw_metric(
             axes.set_title(printable(run.origin), loc="right", size="small")
         if run.start and run.start.is_branch:
             axes.axvline(run.start.step or 0, c="0.5", ls=":", gid="branch")
-        steps, values = [m.step for m in history], [getattr(m, key) for m in history]
+        steps = [metrics.step for metrics in history]
+        values = [getattr(metrics, key) for metrics in history]
         marker = "." if len(steps) < 30 else ""
         lines = {"training" if key == "loss" else "": values}
-        if key == "learning_rate" and (named := history[-1].learning_rates):
-            lines = {n: [(m.learning_rates or {}).get(n, np.nan) for m in history] for n in named}
-            widen_if_needed(axes, [np.nanmax(line) for line in lines.values()])
+        if key == "learning_rate" and history[-1].learning_rates:
+            rates = [metrics.learning_rates or {} for metrics in history]
+            lines = {group: [step.get(group, np.nan) for step in rates] for group in rates[-1]}
+            log_scale_if_needed(axes, [np.nanmax(line) for line in lines.values()])
         for label, line in lines.items():
             axes.plot(steps, line, marker=marker, lw=0.9, gid=label)
         measured = [(m.step, m.val_loss) for m in history if m.val_loss is not None]
         if key == "loss" and measured:
             axes.plot(*zip(*measured), "o-", ms=4, gid="validation")
         if key != "learning_rate":
-            widen_if_needed(axes, values)
-        if skipped := [metrics.step for metrics in history if metrics.skipped]:
-            top, edge = [1] * len(skipped), axes.get_xaxis_transform()
-            axes.plot(skipped, top, "|", c="0.3", transform=edge, gid="skipped step")
+            log_scale_if_needed(axes, values)
+        skipped = [metrics.step for metrics in history if metrics.skipped]
+        if skipped:
+            top_edge = axes.get_xaxis_transform()
+            ones = [1] * len(skipped)
+            axes.plot(skipped, ones, "|", c="0.3", transform=top_edge, gid="skipped step")
         if diverged_at:
             axes.axvline(diverged_at, c="C3", ls="--", gid=f"diverged at step {diverged_at:,}")

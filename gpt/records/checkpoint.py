@@ -1,4 +1,4 @@
-"""A checkpoint's folder as a record: its manifest, whether it is whole, and which ones to keep."""
+"""Checkpoint folders: their manifests, checking them for damage, and deleting old ones."""
 
 import errno
 from collections.abc import Iterator
@@ -11,16 +11,24 @@ from gpt.config import TrainConfig
 from gpt.console import say
 from gpt.errors import first_line
 from gpt.records.code_folder import CODE_FOLDER, holds_only_ours
-from gpt.records.run_folder import LINKS, MANIFEST_FILE, WEIGHTS_FILE, RunFolder, read_record
+from gpt.records.older_formats import read_record
+from gpt.records.run_folder import (
+    LINKS,
+    MANIFEST_FILE,
+    METRICS_FILE,
+    OPTIMIZER_FILE,
+    WEIGHTS_FILE,
+    RunFolder,
+)
 from gpt.records.run_record import RunRecord
 
 FORMAT_VERSION = 4
-OPTIMIZER_FILE = "optimizer.safetensors"
-METRICS_FILE = "metrics.jsonl"
 FILES = (WEIGHTS_FILE, OPTIMIZER_FILE, METRICS_FILE)
 
 
 class Manifest(RunRecord):
+    """The contents of checkpoint.json."""
+
     format: int = FORMAT_VERSION
     run_id: str
     step: int
@@ -35,12 +43,27 @@ class Manifest(RunRecord):
 
 def seal(folder: Path, manifest: Manifest) -> None:
     """Write the manifest, with the checksums of the files beside it."""
-    sealed = manifest.model_copy(update={"sha256": {n: files.checksum(folder / n) for n in FILES}})
+    checksums = {name: files.checksum(folder / name) for name in FILES}
+    sealed = manifest.model_copy(update={"sha256": checksums})
     (folder / MANIFEST_FILE).write_text(sealed.model_dump_json(indent=2) + "\n", "utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest:
     return read_record(folder / MANIFEST_FILE, Manifest, FORMAT_VERSION)
+
+
+def manifests(run: RunFolder) -> Iterator[tuple[Path, Manifest]]:
+    """Each checkpoint with a readable manifest, newest first."""
+    for folder in run.checkpoints():
+        try:
+            yield folder, read_manifest(folder)
+        except (ValueError, FileNotFoundError):
+            continue  # the damage is reported if the checkpoint is ever needed
+
+
+def newest_manifest(run: RunFolder) -> Manifest | None:
+    """Unlike `newest_whole`, this verifies no checksums and changes nothing on disk."""
+    return next((manifest for _, manifest in manifests(run)), None)
 
 
 def damage(folder: Path, names: tuple[str, ...] = FILES) -> str | None:
@@ -63,14 +86,16 @@ def newest_whole(run: RunFolder) -> Manifest | None:
         files.remove(leftover)
     for copy in run.copied_links():
         _adopt(run, copy)
-    return next((read_manifest(f) for f in run.checkpoints() if _is_whole(run, f)), None)
+    for folder in run.checkpoints():
+        if _verify_or_set_aside(run, folder):
+            return read_manifest(folder)
+    return None
 
 
-def _is_whole(run: RunFolder, folder: Path) -> bool:
-    """One that is not is set aside."""
+def _verify_or_set_aside(run: RunFolder, folder: Path) -> bool:
     problem = damage(folder)
     if not problem and folder.name not in (*LINKS, run.checkpoint(read_manifest(folder).step).name):
-        problem = "it holds another step"
+        problem = "it holds another step than its name says"
     if problem:
         aside = files.set_aside(folder, "damaged")
         say(f"{folder} is damaged: {problem}. Set aside as {aside.name}.")
@@ -78,12 +103,12 @@ def _is_whole(run: RunFolder, folder: Path) -> bool:
 
 
 def _adopt(run: RunFolder, copy: Path) -> None:
-    """Give a checkpoint that was copied through a link its own name, unless it is there already."""
-    if not _is_whole(run, copy):
+    """Rename a `latest` or `best` that is a real folder to its step's name, if that is free."""
+    if not _verify_or_set_aside(run, copy):
         return
     manifest = read_manifest(copy)
     original = run.checkpoint(manifest.step)
-    if not original.exists() or not _is_whole(run, original):
+    if not original.exists() or not _verify_or_set_aside(run, original):
         copy.rename(original)
     elif read_manifest(original).sha256 == manifest.sha256 and _holds_only_ours(copy):
         files.remove(copy.rename(files.scratch(copy, "deleted")))
@@ -96,26 +121,23 @@ def _holds_only_ours(folder: Path) -> bool:
     return names <= {*FILES, MANIFEST_FILE, CODE_FOLDER} and holds_only_ours(folder)
 
 
-def newest_manifest(run: RunFolder) -> Manifest | None:
-    """A look that checks and changes nothing."""
-    return next((manifest for _, manifest in manifests(run)), None)
-
-
 def update_links(run: RunFolder) -> None:
-    for name, target in (("latest", next(iter(run.checkpoints()), None)), ("best", best(run))):
-        fresh = files.scratch(link := run.checkpoints_folder / name, "link")
-        if link.exists() and not link.is_symlink():  # put there while the run was going
+    targets = {"latest": next(iter(run.checkpoints()), None), "best": best(run)}
+    for name, target in targets.items():
+        link = run.checkpoints_folder / name
+        if link.exists() and not link.is_symlink():  # the user put it there during the run
             continue
         if not target:
             link.unlink(missing_ok=True)
-        else:
-            files.remove(fresh)
-            try:
-                fresh.symlink_to(target.name)
-                fresh.replace(link)
-            except OSError as error:  # some mounted drives have no links, and nothing needs them
-                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                    raise
+            continue
+        new_link = files.scratch(link, "link")
+        files.remove(new_link)
+        try:
+            new_link.symlink_to(target.name)
+            new_link.replace(link)
+        except OSError as error:  # some mounted drives have no links, and nothing needs them
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
 
 
 def best(run: RunFolder) -> Path | None:
@@ -124,14 +146,17 @@ def best(run: RunFolder) -> Path | None:
 
 
 def prune(run: RunFolder, config: TrainConfig, good_until: int) -> None:
-    """Later checkpoints may yet turn out to have diverged, so the last good one stays too.
+    """Delete the checkpoints that the config does not ask to keep.
 
-    So does one to which the user has added a file, or that is a link to somewhere else.
+    The last one up to step `good_until` always stays, because later ones may turn out to have
+    diverged. So does one to which the user has added a file, or that links to somewhere else.
     """
-    spared = {*run.checkpoints(before=good_until + 1)[:1], best(run) if config.keep_best else None}
-    spared |= set(map(run.checkpoint, config.keep_steps))
-    keep = config.keep_checkpoints
-    old = [f for f in run.checkpoints()[keep:] if f not in spared and f.name not in LINKS]
+    checkpoints = run.checkpoints()
+    kept = set(checkpoints[: config.keep_checkpoints])
+    kept.update(run.checkpoints(before=good_until + 1)[:1])
+    kept.update(run.checkpoint(step) for step in config.keep_steps)
+    best_one = best(run) if config.keep_best else None
+    old = [f for f in checkpoints if f not in kept and f != best_one and f.name not in LINKS]
     # Hidden first, so that a kill cannot leave half a checkpoint under its own name.
     hidden = [
         folder.rename(files.scratch(folder, "deleted"))
@@ -144,15 +169,7 @@ def prune(run: RunFolder, config: TrainConfig, good_until: int) -> None:
 
 
 def set_aside_from(run: RunFolder, step: int) -> None:
-    """Keep a resume from what was saved once a fault had begun to spoil the run."""
+    """Rename the checkpoints from `step` on, so that the run does not resume from them."""
     for folder in set(run.checkpoints()) - set(run.checkpoints(before=step)):
         files.set_aside(folder, "spoilt")
     update_links(run)
-
-
-def manifests(run: RunFolder) -> Iterator[tuple[Path, Manifest]]:
-    for folder in run.checkpoints():
-        try:
-            yield folder, read_manifest(folder)
-        except (ValueError, FileNotFoundError):
-            continue  # reported if it is ever needed

@@ -10,41 +10,50 @@ from pathlib import Path
 
 from gpt import files
 
-CODE_FOLDER, EARLIER_CODE_FOLDER = "code", "earlier-code"
-RECORD_FILE, DIFF_FILE, PACKAGE_FILE = "gptlab.json", "gptlab.diff", "gptlab.zip"
+CODE_FOLDER = "code"
+EARLIER_CODE_FOLDER = "earlier-code"
+RECORD_FILE = "gptlab.json"
+DIFF_FILE = "gptlab.diff"
+PACKAGE_FILE = "gptlab.zip"
 
 
 @dataclass(frozen=True)
 class Snapshot:
     files: Mapping[str, bytes]
-    """The user's, gptlab's source, and the diff of a checkout of gptlab that has one."""
+    """The user's files, gptlab's source, and the uncommitted changes to gptlab if there are any."""
     version: str
     commit: str | None
 
     def foreign_files(self, run: Path) -> list[Path]:
-        """Those that writing it would cover, and that are not as we left them."""
-        folder, ours = run / CODE_FOLDER, our_files(run)
+        """The files that `write` would replace, and that gptlab did not write or were edited."""
+        folder = run / CODE_FOLDER
         if os.path.lexists(folder) and not folder.is_dir():
             return [folder]
-        changed = [
-            name for name, new in self.files.items() if files.head(folder / name, 2**30) != new
-        ]
-        changed += [] if "gptlab" in files.peek_json(folder / RECORD_FILE) else [RECORD_FILE]
-        return [folder / n for n in changed if n not in ours and os.path.lexists(folder / n)]
+        changed = {name for name, new in self.files.items() if not _holds(folder / name, new)}
+        if "gptlab" not in files.peek_json(folder / RECORD_FILE):
+            changed.add(RECORD_FILE)
+        paths = (folder / name for name in sorted(changed - our_files(run)))
+        return [path for path in paths if os.path.lexists(path)]
 
     def write(self, run: Path) -> None:
         """A file that was there already is the user's original, and is never counted as ours."""
-        folder, ours = run / CODE_FOLDER, our_files(run)
+        folder = run / CODE_FOLDER
+        ours = our_files(run)
         new = {n: c for n, c in self.files.items() if n in ours or not (folder / n).exists()}
         checksums = {name: hashlib.sha256(content).hexdigest() for name, content in new.items()}
         record = {"gptlab": self.version, "commit": self.commit, "sha256": checksums}
         for name in ours - new.keys():
             (folder / name).unlink()
-        for name, content in (new | {RECORD_FILE: json.dumps(record, indent=2).encode()}).items():
+        new[RECORD_FILE] = json.dumps(record, indent=2).encode()
+        for name, content in new.items():
             with files.writing(folder / name):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if files.head(folder / name, len(content) + 1) != content or not content:
+            if not content or not _holds(folder / name, content):
                 files.write_whole(folder / name, content)
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return files.head(path, len(content) + 1) == content
 
 
 def keep_earlier_code(checkpoint: Path, run: Path, step: int, diff: str) -> None:
@@ -57,17 +66,17 @@ def keep_earlier_code(checkpoint: Path, run: Path, step: int, diff: str) -> None
 
 
 def our_files(run: Path) -> set[str]:
-    """Those in a code folder that its record vouches for."""
+    """The files in a run's code folder that still have the checksum that gptlab recorded."""
     folder = run / CODE_FOLDER
     recorded = files.peek_json(folder / RECORD_FILE).get("sha256")
     if not isinstance(recorded, dict):
         return set()
-    named = (
-        name for name in recorded if not Path(name).is_absolute() and ".." not in Path(name).parts
-    )
-    return {
-        n for n in named if (folder / n).is_file() and files.checksum(folder / n) == recorded[n]
-    }
+    ours = set()
+    for name, checksum in recorded.items():
+        is_inside = not Path(name).is_absolute() and ".." not in Path(name).parts
+        if is_inside and (folder / name).is_file() and files.checksum(folder / name) == checksum:
+            ours.add(name)
+    return ours
 
 
 def holds_only_ours(run: Path) -> bool:

@@ -1,4 +1,8 @@
-"""Tell a run that has diverged from one that has only had a spike, or has met harder text."""
+"""Tell a run that has diverged from one that has only had a spike, or has met harder text.
+
+A step is bad if its loss is over a limit or its gradient is not finite. A run has diverged once
+it has had `patience` bad steps close together, and their losses are not coming back down.
+"""
 
 import math
 import statistics
@@ -8,16 +12,21 @@ from gpt.config import Config
 from gpt.records.metrics import StepMetrics
 
 # Levels of loss, as multiples of an untrained model's.
-LEARNED, UNLEARNED, FAR_ABOVE, HOPELESS = 0.85, 0.95, 1.5, 5
-COMING_BACK = 0.98  # the last third of the bad steps' losses, over the first third
+LEARNED = 0.85  # below this, the model has learned something
+UNLEARNED = 0.95  # the limit once it has learned something
+FAR_ABOVE = 1.5  # the limit until then
+HOPELESS = 5  # no text is hard enough to explain this
+# Bad steps are coming back if the loss of their last third is below this times their first third's.
+COMING_BACK = 0.98
 FINAL_BAD_STEPS = 3
 
 
 class DivergenceWatch:
-    """A function of the metrics so far, so every rank agrees and resuming is only a replay."""
+    """It depends only on the metrics so far, so all ranks agree and it has no state to save."""
 
     def __init__(self, vocab_size: int, patience: int) -> None:
-        self.guessing = self.untrained = math.log(vocab_size)
+        self.guessing = math.log(vocab_size)
+        self.untrained = self.guessing
         self.patience = patience
         self.limit: float | None = None
         self.recent: deque[float] = deque(maxlen=5)
@@ -28,7 +37,7 @@ class DivergenceWatch:
         self.diverged_at: int | None = None
 
     def replay(self, history: list[StepMetrics]) -> None:
-        """A verdict that was cut off before its report is left to the next step."""
+        """Catch up when a run resumes. Whether it has diverged is left to the next step."""
         for metrics in history:
             self.observe(metrics)
         self.diverged_at = None
@@ -40,7 +49,8 @@ class DivergenceWatch:
             self.limit = FAR_ABOVE * self.untrained
         self.recent.append(loss)
         if len(self.recent) == 5 and statistics.median(self.recent) < LEARNED * self.guessing:
-            self.untrained, self.limit = self.guessing, UNLEARNED * self.guessing
+            self.untrained = self.guessing
+            self.limit = UNLEARNED * self.guessing
 
         self.is_healthy = loss < self.limit
         # A wild loss dips under the limit now and then, so a quarter of the steps may be good.
@@ -59,7 +69,7 @@ class DivergenceWatch:
 
     @property
     def may_be_the_text(self) -> bool:
-        """Whether a sound model could have had the bad steps, on text that it cannot predict."""
+        """Whether hard text could explain the bad steps, so that validation must decide."""
         return bool(self.bad_steps) and not self.is_hopeless(statistics.median(self._bad_losses()))
 
     def is_hopeless(self, loss: float) -> bool:
@@ -90,12 +100,11 @@ class DivergenceWatch:
     def _is_coming_back(self) -> bool:
         losses = self._bad_losses()
         third = max(1, len(losses) // 3)
-        early, late = statistics.median(losses[:third]), statistics.median(losses[-third:])
-        return late < COMING_BACK * early
+        return statistics.median(losses[-third:]) < COMING_BACK * statistics.median(losses[:third])
 
 
 def blown_up_since(history: list[StepMetrics], config: Config) -> int | None:
-    """The first bad step, if these metrics end badly. It does not wait for the watch's verdict."""
+    """The first bad step, if the metrics end in bad steps, even fewer than `patience` of them."""
     watch = DivergenceWatch(config.model.vocab_size, config.train.divergence_patience)
     for metrics in history:
         watch.observe(metrics)

@@ -8,19 +8,19 @@ from pydantic import BaseModel
 class CodeRecord(BaseModel):
     version: str
     commit: str | None = None
-    """Where gptlab is a checkout."""
+    """gptlab's git commit, if it runs from a checkout."""
     files: dict[str, str] = {}
     """The SHA-256 of each of the user's files."""
     own_digest: str | None = None
-    """Of the definitions that the run can reach in those files. Formats 2 and 3 have none."""
+    """A hash of the definitions that the run can reach in those files."""
     package_digest: str | None = None
     """The same for gptlab's files."""
     inputs: dict[str, str] = {}
     """The SHA-256 of each file and environment variable that the user's code reads."""
     own_kinds: list[str] = []
-    """Those for which the run has a part of the user's."""
+    """The kinds of part, such as `norm`, for which the run uses the user's own code."""
     options: dict[str, Any] = {}
-    """Of all its parts, with their defaults."""
+    """The options of all the run's parts, including those left at their defaults."""
     depends_on_microbatch: bool = False
 
     @property
@@ -30,11 +30,11 @@ class CodeRecord(BaseModel):
 
 
 class CodeChange(BaseModel):
-    """One that the user accepted. The steps after `step` were trained with the new code."""
+    """A change that the user accepted. The steps after `step` were trained with the new code."""
 
     step: int
     names: list[str]
-    """Of the files and variables that had changed."""
+    """The files and environment variables that changed."""
 
     def __str__(self) -> str:
         return f"{', '.join(self.names)} after step {self.step:,}"

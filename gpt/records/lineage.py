@@ -1,4 +1,4 @@
-"""What a run started from, where that was not its own initial weights."""
+"""The parent of a run: the model whose weights it started from."""
 
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,20 @@ class Start(BaseModel):
     sha256: str
     is_branch: bool = False
     name: str | None = None
-    """The parent's run folder's, without its path."""
+    """The name of the parent's run folder, without its path."""
     step: int | None = None
-    """The parent's, if it is a run of ours."""
+    """The parent's step, if it is a gptlab run."""
     tokens: int = 0
-    """That the parent and its own ancestors had trained on, as far as is known."""
+    """How many tokens the parent and its own parents trained on, as far as is known."""
     are_all_known: bool = False
     tokens_before: int = 0
-    """Those of them that the run's own steps do not count. A branch has its parent's steps."""
+    """How many of them this run's steps do not count. A branch counts its parent's steps."""
     visits: dict[str, list[tuple[int, str | None, int]]] = {}
-    """By a training file's fingerprint, what those earlier tokens took of it."""
+    """What those earlier tokens consumed of each training file, by the file's fingerprint."""
     added_tokens: dict[str, Any] = {}
 
     def checkpoint_in(self, name: str) -> str:
-        """Its name for good, where `name` is a run that may train on."""
-        is_fixed = self.step is None or "checkpoints" in Path(name).parts
-        return name if is_fixed else f"{name}/checkpoints/step-{self.step:08}"
+        """A path that still names the parent's weights if the run `name` is trained further."""
+        if self.step is None or "checkpoints" in Path(name).parts:
+            return name
+        return f"{name}/checkpoints/step-{self.step:08}"

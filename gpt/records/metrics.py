@@ -16,7 +16,7 @@ def _null_is_nan(value: Any) -> Any:
 
 
 Measured = Annotated[float, BeforeValidator(_null_is_nan)]
-"""A number that may be non-finite. JSON is strict, so it is then written as null."""
+"""A number that may be NaN or infinite. JSON has neither, so it is then written as null."""
 
 
 class LayerProbe(BaseModel):
@@ -36,9 +36,9 @@ class StepMetrics(BaseModel):
     """Training time so far, with validation and checkpoints but without start-up."""
     val_loss: Annotated[float | None, BeforeValidator(_null_is_nan)] = None
     learning_rates: dict[str, float] | None = None
-    """By what they move, where `learning_rate` is not the only one."""
+    """The rate of each group of parameters, if there is more than one rate."""
     added_losses: dict[str, Measured] | None = None
-    """What parts added to what is minimised. `loss` is without it."""
+    """The terms that parts added with `gpt.add_loss`. `loss` does not include them."""
     part_metrics: dict[str, Measured | list[Measured]] | None = None
     probes: list[LayerProbe] | None = None
 
@@ -57,13 +57,13 @@ def from_lines(text: str) -> list[StepMetrics]:
 
 
 def are_metrics(path: Path) -> bool:
-    """Whether gptlab wrote the file: it starts as ours do, as far as it goes."""
-    start, ours = files.head(path, 40), b'{"step":1,"tokens":'
-    return path.is_file() and (ours.startswith(start) or start.startswith(ours))
+    """Whether gptlab wrote the file. It may be empty, or cut off within its first line."""
+    our_start = b'{"step":1,"tokens":'
+    return path.is_file() and our_start.startswith(files.head(path, len(our_start)))
 
 
 def read_metrics(path: Path) -> list[StepMetrics]:
     try:
         return from_lines(path.read_text("utf-8"))
     except (ValidationError, UnicodeError) as error:
-        raise UserError(f"{path} is damaged. Each checkpoint has a copy to restore.") from error
+        raise UserError(f"{path} is damaged. Restore it from the copy in a checkpoint.") from error

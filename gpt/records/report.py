@@ -21,7 +21,7 @@ Status = Literal["completed", "stopped", "diverged", "running", "cut off"]
 
 
 class Drawn(BaseModel):
-    """What a run has taken from one dataset."""
+    """How much of one dataset a run has trained on."""
 
     tokens: int
     epochs: float
@@ -38,27 +38,26 @@ class RunReport(RunRecord):
     tokens: int
     parameters: int
     active_parameters: int | None = None
-    """Those that one token passes through. Format 1 did not record it."""
+    """The parameters that one token passes through."""
     val_loss: float | None
     test_loss: float | None
     test_tokens: int | None
     test_losses: dict[str, Measured] = Field(default_factory=dict)
-    """On each of `data.test_sets`."""
+    """The loss on each of `data.test_sets`."""
     datasets: dict[str, Drawn] = Field(default_factory=dict)
     benchmarks: list[Score] = Field(default_factory=list)
-    """Of the final weights, by `gptlab eval --tasks`."""
+    """The final weights' scores, from `gptlab eval --tasks`."""
     train_seconds: float
     tokens_per_second: float | None
     mfu: float | None
     device: str
     ranks: int
     test_precision: str | None = None
-    """Of the validation and test losses. Before format 3 it was always `precision`."""
+    """The precision in which the validation and test losses were measured."""
     compiled: bool
     microbatch_size: int | None = None
-    """Format 1 did not record it."""
     notes: list[str] = Field(default_factory=list)
-    """About automatic choices, such as why the run was not compiled."""
+    """The reasons for automatic choices, such as why the run was not compiled."""
     resumed: bool
     side_by_side: int
     """How many runs of a study shared the machine."""
@@ -70,43 +69,43 @@ class RunReport(RunRecord):
         return self.tokens_before + self.tokens
 
     def as_of(self, history: list[StepMetrics]) -> "RunReport":
-        """For a run in progress."""
+        """Bring the report of a run in progress up to date with its metrics."""
         if not history:
             return self
-        last, measured = history[-1], [m.val_loss for m in history if m.val_loss is not None]
+        last = history[-1]
+        val_losses = [metrics.val_loss for metrics in history if metrics.val_loss is not None]
         figures = {
             "steps": last.step,
             "skipped_steps": sum(metrics.skipped for metrics in history),
             "tokens": last.tokens,
-            "val_loss": measured[-1] if measured else None,
+            "val_loss": val_losses[-1] if val_losses else None,
             "train_seconds": last.seconds,
             "tokens_per_second": last.tokens / last.seconds,
         }
         return self.model_copy(update=figures | {"datasets": {}, "mfu": None})
 
     def has_test_of(self, other: "RunReport", test_set: str | None = None) -> bool:
-        """Whether the two test losses can be compared: the runs' own, or those on a test set."""
+        """Whether two runs' test losses, or their losses on `test_set`, can be compared."""
+        if self.config.model.context_length != other.config.model.context_length:
+            return False
         if test_set:
-            one, two = (
-                (r.test_checksums[test_set], r.config.model.context_length) for r in (self, other)
-            )
-            return one == two
-        ours, theirs = (
-            (r.config.data.test and r.config.data.test.start, r.config.model.context_length)
-            for r in (self, other)
+            return self.test_checksums[test_set] == other.test_checksums[test_set]
+        ours, theirs = self.config.data.test, other.config.data.test
+        return (
+            (ours and ours.start) == (theirs and theirs.start)
+            and self.test_tokens == other.test_tokens
+            and self.has_same_tokens("validation", other)
         )
-        is_alike = ours == theirs and self.test_tokens == other.test_tokens
-        return is_alike and self.shares_tokens("validation", other)
 
     def settles(self, config: Config) -> bool:
-        """Whether a run with this config has nothing left to do."""
-        patience = config.train.divergence_patience, self.config.train.divergence_patience
+        """Whether this report is final, so that running `config` again has nothing to do."""
         if self.status == "diverged":
-            return patience[0] <= patience[1]
+            return config.train.divergence_patience <= self.config.train.divergence_patience
         return self.status == "completed" and {*config.data.test_sets} <= self.test_losses.keys()
 
     @property
     def guessing(self) -> float:
+        """The loss of a model that finds every token equally likely."""
         return math.log(self.config.model.vocab_size)
 
     @property
@@ -115,49 +114,60 @@ class RunReport(RunRecord):
 
     @property
     def conditions(self) -> object:
-        """Equal for runs whose speeds can be compared. A resumed run may have had several."""
-        machine = (self.device, self.ranks, self.side_by_side, self.versions)
-        return None if self.resumed else (*machine, bool(self.notes))
+        """Equal for runs whose speeds can be compared. A resumed run may have changed machines."""
+        if self.resumed:
+            return None
+        return self.device, self.ranks, self.side_by_side, self.versions, bool(self.notes)
 
     def summary(self) -> dict[str, str]:
-        """The figures as people read them."""
+        """The table that the terminal, report.md and the model card show."""
         where = f" at step {self.diverged_at:,}" if self.diverged_at else ""
-        mode = "compiled" if self.compiled else "eager"
-        rows = {
-            "Status": self.status + where,
-            "Test loss": self._test_in_words(),
-            **{f"Test loss on {name}": f"{loss:.6f}" for name, loss in self.test_losses.items()},
-            "Warning": self.is_worse_than_guessing
-            and f"the test loss is worse than guessing, which scores {self.guessing:.3f}",
-            "Validation loss": self.val_loss is not None and f"{self.val_loss:.6f}",
-            "Steps": f"{self.steps:,} of {self.planned_steps:,}",
-            "Skipped steps": self.skipped_steps and f"{self.skipped_steps:,} (gradient not finite)",
-            "Tokens": f"{self.tokens:,}",
-            "Parent": self.origin,
-            "Code changed": self.code_history,
-            "Tokens in all": self.tokens_before and f"{self.total_tokens:,}",
-            **{
-                f"From {name}": f"{drawn.tokens:,} tokens, {drawn.epochs:.3g} epochs"
-                for name, drawn in self.datasets.items()
-                if len(self.datasets) > 1
-            },
-            "Parameters": f"{self.parameters:,}",
-            "Active parameters": self.active_parameters not in (None, self.parameters)
-            and f"{self.active_parameters:,}",
-            "Training time": duration(self.train_seconds),
-            "Tokens/s": self.tokens_per_second and f"{self.tokens_per_second:,.0f}",
-            "MFU": self.mfu and f"{self.mfu:.1%}",
-            "Hardware": f"{self.ranks} × {self.device}, {self.precision}, {mode}",
-            "Note": " ".join(self.notes) or None,
-        }
-        return {label: value for label, value in rows.items() if isinstance(value, str)}
+        return {"Status": self.status + where} | self._loss_rows() | self._training_rows()
 
-    def _test_in_words(self) -> str | None:
-        if self.test_loss is None:
-            return "none, as the dataset holds nothing out" if self.status == "completed" else None
-        first, *others = self.config.data.weights
-        source = f" of {first}" if others else ""
-        return f"{self.test_loss:.6f} over {self.test_tokens:,} tokens{source}"
+    def _loss_rows(self) -> dict[str, str]:
+        rows = {}
+        if self.test_loss is not None:
+            first, *others = self.config.data.weights
+            source = f" of {first}" if others else ""
+            rows["Test loss"] = f"{self.test_loss:.6f} over {self.test_tokens:,} tokens{source}"
+        elif self.status == "completed":
+            rows["Test loss"] = "none, as the dataset holds nothing out"
+        for name, loss in self.test_losses.items():
+            rows[f"Test loss on {name}"] = f"{loss:.6f}"
+        if self.is_worse_than_guessing:
+            guess = f"{self.guessing:.3f}"
+            rows["Warning"] = f"the test loss is worse than guessing, which scores {guess}"
+        if self.val_loss is not None:
+            rows["Validation loss"] = f"{self.val_loss:.6f}"
+        return rows
+
+    def _training_rows(self) -> dict[str, str]:
+        rows = {"Steps": f"{self.steps:,} of {self.planned_steps:,}"}
+        if self.skipped_steps:
+            rows["Skipped steps"] = f"{self.skipped_steps:,} (gradient not finite)"
+        rows["Tokens"] = f"{self.tokens:,}"
+        if self.origin:
+            rows["Parent"] = self.origin
+        if self.code_history:
+            rows["Code changed"] = self.code_history
+        if self.tokens_before:
+            rows["Tokens in all"] = f"{self.total_tokens:,}"
+        if len(self.datasets) > 1:
+            for name, drawn in self.datasets.items():
+                rows[f"From {name}"] = f"{drawn.tokens:,} tokens, {drawn.epochs:.3g} epochs"
+        rows["Parameters"] = f"{self.parameters:,}"
+        if self.active_parameters not in (None, self.parameters):
+            rows["Active parameters"] = f"{self.active_parameters:,}"
+        rows["Training time"] = duration(self.train_seconds)
+        if self.tokens_per_second:
+            rows["Tokens/s"] = f"{self.tokens_per_second:,.0f}"
+        if self.mfu:
+            rows["MFU"] = f"{self.mfu:.1%}"
+        mode = "compiled" if self.compiled else "eager"
+        rows["Hardware"] = f"{self.ranks} × {self.device}, {self.precision}, {mode}"
+        if self.notes:
+            rows["Note"] = " ".join(self.notes)
+        return rows
 
     def to_markdown(self, charts: dict[str, str]) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())

@@ -4,39 +4,27 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import yaml
-from pydantic import BaseModel
 
 from gpt import files
 from gpt.config import Config
-from gpt.config.loading import read_stored
 from gpt.config.origin import CONFIG_HEADER, has_our_header
 from gpt.console import say
-from gpt.errors import UserError, check_format
+from gpt.errors import UserError
 from gpt.records import markdown
-from gpt.records import report as reports
 from gpt.records.metrics import StepMetrics, are_metrics, read_metrics, to_lines
+from gpt.records.older_formats import read_record
 from gpt.records.pictures import RUN_PICTURES, foreign_pictures
-from gpt.records.report import LAST_LINE, RunReport
+from gpt.records.report import FORMAT_VERSION, LAST_LINE, RunReport
 
-MANIFEST_FILE, WEIGHTS_FILE = "checkpoint.json", "model.safetensors"
+MANIFEST_FILE = "checkpoint.json"
+WEIGHTS_FILE = "model.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+METRICS_FILE = "metrics.jsonl"
 LINKS = ("latest", "best")
 STEP_NAME = re.compile(r"step-(\d+)")
 LOCK_TEXT = re.compile(rb"(process \d+ on .*\n?)?")
-
-Record = TypeVar("Record", bound=BaseModel)
-
-
-def read_record(path: Path, kind: type[Record], supported_format: int) -> Record:
-    """Raises ValueError for a damaged record, and UserError for one from another version."""
-    values = files.parse_json(path.read_bytes())
-    if isinstance(values.get("format"), int):
-        check_format(path, values["format"], supported_format)
-    if isinstance(values.get("config"), dict):
-        read_stored(Config, values["config"], path)
-    return kind.model_validate(values)
 
 
 def config_text(config: Config) -> str:
@@ -44,11 +32,11 @@ def config_text(config: Config) -> str:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether gptlab wrote it. Either of its two records will do, as the other may be damaged."""
+    """Whether gptlab wrote the folder. Either the manifest or the weights may be damaged."""
     has_manifest = {"run_id", "fingerprints"} <= files.peek_json(folder / MANIFEST_FILE).keys()
     # Weights alone, which users copy and keep, are not a checkpoint.
     has_weights = b'{"gptlab":' in files.head(folder / WEIGHTS_FILE, 64)
-    return has_manifest or (has_weights and (folder / "optimizer.safetensors").exists())
+    return has_manifest or (has_weights and (folder / OPTIMIZER_FILE).exists())
 
 
 @dataclass(frozen=True)
@@ -61,7 +49,7 @@ class RunFolder:
 
     @property
     def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.path / METRICS_FILE
 
     @property
     def report_file(self) -> Path:
@@ -73,7 +61,7 @@ class RunFolder:
 
     @property
     def progress_file(self) -> Path:
-        """The report as it was at the launch of a run that has not ended."""
+        """Until a run ends, this holds its report as it was at launch."""
         return files.scratch(self.report_file, "progress")
 
     @property
@@ -89,19 +77,26 @@ class RunFolder:
 
     def checkpoints(self, before: int | None = None) -> list[Path]:
         """Newest first. The links are never relied on, as a copy may have dropped them."""
-        names = ((STEP_NAME.fullmatch(p.name), p) for p in self.checkpoints_folder.glob("step-*"))
-        steps = {int(name[1]): path for name, path in names if name and is_checkpoint(path)}
-        for copy in self.copied_links():
-            if isinstance(step := files.peek_json(copy / MANIFEST_FILE).get("step"), int):
-                steps.setdefault(step, copy)
+        steps = self._checkpoints_by_step()
         return [steps[n] for n in sorted(steps, reverse=True) if before is None or n < before]
 
     def listed_steps(self) -> str:
-        steps = [STEP_NAME.fullmatch(path.name) for path in reversed(self.checkpoints())]
-        return ", ".join(str(int(step[1])) for step in steps if step) or "none"
+        return ", ".join(map(str, sorted(self._checkpoints_by_step()))) or "none"
+
+    def _checkpoints_by_step(self) -> dict[int, Path]:
+        steps = {}
+        for path in self.checkpoints_folder.glob("step-*"):
+            match = STEP_NAME.fullmatch(path.name)
+            if match and is_checkpoint(path):
+                steps[int(match[1])] = path
+        for copy in self.copied_links():
+            step = files.peek_json(copy / MANIFEST_FILE).get("step")
+            if isinstance(step, int):
+                steps.setdefault(step, copy)
+        return steps
 
     def copied_links(self) -> list[Path]:
-        """Checkpoints that stand where the links were, left by a copy that followed them."""
+        """`latest` and `best`, if a copy that followed the links has made them real folders."""
         paths = (self.checkpoints_folder / name for name in LINKS)
         return [path for path in paths if not path.is_symlink() and is_checkpoint(path)]
 
@@ -109,7 +104,7 @@ class RunFolder:
         if not self.report_file.exists():
             return None
         try:
-            return read_record(self.report_file, RunReport, reports.FORMAT_VERSION)
+            return read_record(self.report_file, RunReport, FORMAT_VERSION)
         except ValueError as error:
             raise UserError(
                 f"{self.report_file} is damaged or not gptlab's. Move it away and train again, "
@@ -117,16 +112,17 @@ class RunFolder:
             ) from error
 
     def latest_report(self) -> RunReport | None:
-        """Of a run that has ended, or else of its progress so far."""
+        """The final report if the run has ended, and otherwise one of its progress so far."""
         progress = files.peek_json(self.progress_file)  # first, as the run may end meanwhile
-        if (report := self.report()) or not progress:
+        report = self.report()
+        if report or not progress:
             return report
         status = "running" if files.is_locked(self.lock_file) else "cut off"
         return RunReport.model_validate(progress | {"status": status}).as_of(self.metrics())
 
     def metrics(self) -> list[StepMetrics]:
-        """The newest checkpoint's copy serves where the run's own has been lost or cut short."""
-        paths = [folder / self.metrics_file.name for folder in (self.path, *self.checkpoints()[:1])]
+        """If the run's own file is lost or cut short, the newest checkpoint's copy is used."""
+        paths = [folder / METRICS_FILE for folder in (self.path, *self.checkpoints()[:1])]
         return max((read_metrics(path) for path in paths if path.exists()), key=len, default=[])
 
     def check_is_ours(self, remedy: str = "choose another --run-dir") -> None:
@@ -154,17 +150,17 @@ class RunFolder:
         files.refuse_foreign(foreign, remedy)
 
     def begin(self, config: Config, history: list[StepMetrics]) -> None:
-        """Set the records back to where training starts or continues."""
+        """Rewind the folder's records to the step at which training starts or resumes."""
         report = files.peek_json(self.report_file)
         logged = self.metrics_file.read_bytes().count(b"\n") if self.metrics_file.exists() else 0
         reached = max(logged, report.get("steps", 0))
         if reached > len(history):
+            where = f"past step {len(history):,}" if history else "left"
             message = (
-                f"{self.path} had reached step {reached:,}, but has no whole checkpoint "
-                f"{f'past step {len(history):,}' if history else 'left'}. Steps "
-                f"{len(history) + 1:,} to {reached:,} are done again."
+                f"{self.path} had reached step {reached:,}, but has no whole checkpoint {where}. "
+                f"Steps {len(history) + 1:,} to {reached:,} are done again."
             )
-            # After a crash that is usual, and the same steps soon log the same again.
+            # Losing a few steps to a crash is normal. Only a larger loss keeps the old records.
             if report or not history:
                 records = (self.config_file, self.metrics_file, self.report_file)
                 kept = [files.set_aside(path, "earlier").name for path in records if path.exists()]
@@ -172,7 +168,7 @@ class RunFolder:
             say(message)
         files.write_whole(self.metrics_file, to_lines(history))
         files.write_whole(self.config_file, CONFIG_HEADER + config_text(config))
-        # The page goes last of what it shows, because it vouches for pictures of format 1.
+        # The page is deleted last, because `foreign_pictures` may need it to recognize pictures.
         for stale in (self.report_file, *(self.path / n for n in RUN_PICTURES), self.page_file):
             stale.unlink(missing_ok=True)
 
@@ -181,7 +177,7 @@ class RunFolder:
             file.write(to_lines(steps))
 
     def finish(self, report: RunReport, history: list[StepMetrics]) -> None:
-        """report.json comes last, so a run that has one has everything."""
+        """report.json is written last, so a run that has one has all its other files too."""
         self.check_is_ours()  # again, as hours may have passed
         files.sync(self.metrics_file)
         self.write_page(report, self.draw(report, history))

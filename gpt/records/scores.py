@@ -17,7 +17,7 @@ class Score(BaseModel):
     is_limited: bool
     """Whether only the first items were scored."""
     questions: str = ""
-    """A digest of them, since two task files can have one name."""
+    """A hash of the questions, because two task files can have the same name."""
 
     @property
     def label(self) -> str:
@@ -37,7 +37,7 @@ def merged(*lists: list[Score]) -> list[Score]:
 
 
 def score_rows(scores: list[Score]) -> list[list[str]]:
-    rows = [[s.label, s.figure, f"{s.items:,}" if s.items else ""] for s in scores]
+    rows = ([s.label, s.figure, f"{s.items:,}" if s.items else ""] for s in scores)
     return [["Benchmark", "Value ± standard error", "Items"], *rows]
 
 
