@@ -35,7 +35,7 @@ from gpt.training.signals import passing_signals_on
 Location = str | Path
 Overrides = Mapping[str, Any] | Iterable[str] | None
 
-_turn = threading.RLock()
+_one_call_at_a_time = threading.RLock()
 
 
 def train(
@@ -48,16 +48,18 @@ def train(
     trust_code: bool = False,
     accept_code_change: bool = False,
 ) -> RunReport:
-    """Train a model, or carry on training it. A run that diverges says so in its `status`."""
+    """Train a model, or resume its training. A run that diverges says so in its `status`."""
     if isinstance(config, str | Path):
-        settings, run_dir = read_settings(config), run_dir or Path("runs", name_of(str(config)))
+        settings = read_settings(config)
+        run_dir = run_dir or Path("runs", name_of(str(config)))
     else:
         tree = config.model_dump(exclude_unset=True) if isinstance(config, Config) else config
         settings = tree_settings(tree, "The config")
     if run_dir is None:
         raise UserError("A config that is not a file has no name for its run. Give a run_dir.")
     settings += _settings(overrides)
-    check_name((folder := RunFolder(Path(run_dir))).path)
+    folder = RunFolder(Path(run_dir))
+    check_name(folder.path)
     with _call(), join_world(build_config(settings).train) as world:
         return run.train(
             settings,
@@ -71,7 +73,7 @@ def train(
 
 
 def load(model: Location, *, trust_code: bool = False) -> LoadedModel:
-    """Open any MODEL, on the CPU and in evaluation mode."""
+    """Open a run, a checkpoint, an export or a Hub model, on the CPU and in evaluation mode."""
     with _call():
         return load_model(model, trust_code=trust_code)
 
@@ -91,7 +93,7 @@ def evaluate(
     """Measure a model's loss on a dataset's held-out tokens or on text, as `gptlab eval` does."""
     loaded = model if isinstance(model, LoadedModel) else load(model, trust_code=trust_code)
     with _call():
-        home = loaded.model.device
+        original_device = loaded.model.device
         try:
             return evaluate_model(
                 loaded,
@@ -104,7 +106,7 @@ def evaluate(
                 precision=precision,
             )
         finally:
-            loaded.model.to(home)
+            loaded.model.to(original_device)
 
 
 def run_study(
@@ -118,8 +120,9 @@ def run_study(
     trust_code: bool = False,
     accept_code_change: bool = False,
 ) -> StudyResult:
-    """Run what is missing of a study. `is_finished` is false if a run crashed."""
-    check_name(folder := Path(out or Path("studies", name_of(str(study), STUDIES))))
+    """Run a study, or resume it. The result's `is_finished` is false if a run crashed."""
+    folder = Path(out) if out else Path("studies", name_of(str(study), STUDIES))
+    check_name(folder)
     with _call():
         design = load_study(str(study), folder, _settings(overrides), trust_code=trust_code)
         return study_run.run_study(
@@ -130,12 +133,13 @@ def run_study(
 @contextmanager
 def _call() -> Iterator[None]:
     """Threads take turns, because they share the random generators and torch's settings."""
-    with _turn, passing_signals_on(), own_settings(), safe_path():
+    with _one_call_at_a_time, passing_signals_on(), own_settings(), safe_path():
         yield
 
 
 def _settings(overrides: Overrides) -> list[Setting]:
     if isinstance(overrides, Mapping):
         return flatten(overrides, "overrides")
-    words = [overrides] if isinstance(overrides, str) else overrides or ()
-    return list(override_settings(words, "overrides"))
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    return list(override_settings(overrides or (), "overrides"))

@@ -1,4 +1,4 @@
-"""Messages and progress for the person at the terminal. Results go to stdout; these do not."""
+"""Messages and progress bars. They go to stderr, so that stdout has only a command's result."""
 
 import os
 import re
@@ -8,10 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 SECONDS_BETWEEN_LINES = 5.0
-STDERR = 2  # its descriptor
+STDERR = 2  # the file descriptor
 
 Progress = Callable[[float, str], None]
 """Called with the amount of work done and a line that describes it."""
+
+
+def is_rank_zero() -> bool:
+    """Under torchrun, only this process prints results."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
@@ -22,7 +27,7 @@ def say(message: str) -> None:
 
 @contextmanager
 def library_output_to(descriptor: int) -> Iterator[None]:
-    """gloo and NCCL greet us on stdout, which --json keeps for itself."""
+    """Redirect what libraries such as gloo and NCCL print to stdout, which would break --json."""
     stdout = os.dup(1)
     os.dup2(descriptor, 1)
     try:
@@ -33,7 +38,7 @@ def library_output_to(descriptor: int) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Replace the control characters that a terminal would obey, and bytes that are no text."""
+    """Replace control characters, which a terminal would obey, and bytes that are not UTF-8."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
@@ -43,9 +48,9 @@ def duration(seconds: float) -> str:
 
 
 def hours(seconds: float) -> str:
-    """For an estimate, which has two good digits at best."""
-    count = seconds / 3600
-    return f"{count:,.0f}" if count >= 10 else f"{count:.2g}" if count >= 1e-3 else "0.001"
+    """Format an estimated time, which is only good to about two digits."""
+    count = max(seconds / 3600, 0.001)
+    return f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
 
 
 def size(count: float) -> str:
@@ -55,8 +60,11 @@ def size(count: float) -> str:
 @contextmanager
 def progress(total: float | None, *, silent: bool = False) -> Iterator[Progress]:
     """Show a bar on a terminal, and a plain line every few seconds anywhere else."""
-    if silent or not sys.stderr.isatty():
-        yield (lambda done, line: None) if silent else _occasional_lines()
+    if silent:
+        yield lambda done, line: None
+        return
+    if not sys.stderr.isatty():
+        yield _occasional_lines()
         return
 
     from rich import progress as rich

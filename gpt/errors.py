@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 # The names of the modules that are made from a user's files start with this.
 USERS_PACKAGE = "gptlab_code_"
-# torch's frames between one module's `forward` and the next.
-PLUMBING = ("_wrapped_call_impl", "_call_impl")
+# torch's frames between one module's `forward` and the next, which only clutter a traceback.
+TORCH_FRAMES = ("_wrapped_call_impl", "_call_impl")
 
 
 class UserError(Exception):
@@ -17,7 +17,7 @@ class UserError(Exception):
 
 
 class RankLostError(UserError):
-    """Another rank died or stopped answering, which is no fault of the input."""
+    """Another rank died or stopped answering. The input is not at fault, so the status differs."""
 
     exit_status = 1
 
@@ -31,26 +31,26 @@ class RankLostError(UserError):
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """Name the choice nearest to a mistyped word, or all of them when none is near."""
     choices = list(choices)
-    if nearest := difflib.get_close_matches(wrong.lower(), choices, n=1, cutoff=0.55):
-        return f"Did you mean {nearest[0]}?"
-    return f"Choose from: {', '.join(choices)}."
+    nearest = difflib.get_close_matches(wrong.lower(), choices, n=1, cutoff=0.55)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in a message of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    """The first line of a library's error, to quote in a message of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def users_traceback(error: Exception) -> str | None:
-    """From the first line of the user's files on, if the error arose in them."""
-    step = None if isinstance(error, UserError) else error.__traceback__
-    while step and not step.tb_frame.f_globals.get("__name__", "").startswith(USERS_PACKAGE):
-        step = step.tb_next
-    if step is None:
+    """If the error arose in the user's files, its traceback from where it enters them."""
+    entry = error.__traceback__
+    while entry and not entry.tb_frame.f_globals.get("__name__", "").startswith(USERS_PACKAGE):
+        entry = entry.tb_next
+    if entry is None:
         return None
-    whole = traceback.TracebackException(type(error), error, step)
-    whole.stack[:] = [frame for frame in whole.stack if frame.name not in PLUMBING]
-    return "".join(whole.format())
+    shown = traceback.TracebackException(type(error), error, entry)
+    shown.stack[:] = [frame for frame in shown.stack if frame.name not in TORCH_FRAMES]
+    return "".join(shown.format())
 
 
 def check_format(path: object, found: int, supported: int) -> None:

@@ -1,10 +1,11 @@
-"""Files and folders that appear whole or not at all, and locks that die with their process."""
+"""Write files and folders atomically, refuse to overwrite the user's own, and take locks."""
 
 import fcntl
 import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from typing import IO, Any
 from gpt.console import size
 from gpt.errors import UserError
 
-# Scratch files are the only ones that we know by their names, so those have ours in them.
+# Temporary files have this in their names, so that we can safely delete those that a crash leaves.
 SCRATCH = ".gptlab-"
 
 
@@ -23,11 +24,12 @@ def scratch(path: Path, purpose: str) -> Path:
 
 
 def scratch_for_folder(path: Path, purpose: str) -> Path:
-    """Inside a folder that exists, which may be a mount point, and else beside its place."""
+    """Inside the folder if it exists, because it may be a mount point. Otherwise next to it."""
     return path / f"{SCRATCH}{purpose}" if path.is_dir() else scratch(path, purpose)
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
+    """After a crash, the file has either its old content or all of the new."""
     partial = scratch(path, "partial")
     with writing(path):
         try:
@@ -41,8 +43,9 @@ def write_whole(path: Path, content: str | bytes) -> None:
 def new_folder(path: Path, old: Sequence[str] = ()) -> Iterator[Path]:
     """Yield a hidden folder, whose files appear in `path` once the block has filled it.
 
-    A folder that exists stays itself, and loses the files named in `old` only when the new ones
-    are safe. The first of `old` is their record: it goes last, and its successor comes first.
+    If `path` exists, the folder itself is kept, and the files named in `old` are deleted once the
+    new ones are on disk. `old[0]` is the record that shows the others to be ours, so it is deleted
+    last and written first.
     """
     partial = scratch_for_folder(path, "partial")
     with writing(path):
@@ -62,7 +65,7 @@ def _swap_files(partial: Path, path: Path, old: Sequence[str]) -> None:
     new = sorted(partial.iterdir(), key=lambda file: file.name not in old[:1])
     for file in new:
         sync(file)
-    for name in reversed(old):  # all of them first, so that a kill leaves no mixture
+    for name in reversed(old):  # delete them all first, so that a kill cannot mix old and new
         (path / name).unlink(missing_ok=True)
     for file in new:
         file.replace(path / file.name)
@@ -78,14 +81,15 @@ def publish(finished: Path, path: Path) -> None:
 
 
 def set_aside(path: Path, label: str) -> Path:
-    """Get something out of the way that may be the only copy."""
+    """Rename something to `LABEL-N-NAME` instead of deleting it, as it may be the only copy."""
     names = (path.with_name(f"{label}-{n}-{path.name}") for n in itertools.count(1))
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def refuse_foreign(paths: Iterable[Path], remedy: str) -> None:
-    """`paths` are those that a command would replace, and that no record shows to be ours."""
-    if path := min(paths, default=None):
+    """Refuse if there are any `paths`: files that a command would replace, but did not write."""
+    path = min(paths, default=None)
+    if path:
         raise UserError(
             f"{path} would be overwritten, but is not this command's own output, or has been "
             f"edited since. Move it away, or {remedy}."
@@ -93,7 +97,7 @@ def refuse_foreign(paths: Iterable[Path], remedy: str) -> None:
 
 
 def check_only_ours(out: Path, ours: Iterable[str], names: Iterable[str]) -> None:
-    """For a folder that holds one thing, such as a dataset, whose files may have `names`."""
+    """Refuse an --out folder that has any files but `ours`. The command will write `names`."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give --out a folder.")
     present = {path.name for path in out.glob("[!.]*")} - {"lost+found", *ours}
@@ -129,7 +133,7 @@ def parse_json(content: str | bytes) -> dict[str, Any]:
 
 
 def peek_json(path: Path) -> dict[str, Any]:
-    """What a record says, or nothing if it is missing or is no record."""
+    """The JSON object in a file, or an empty one if the file is missing or damaged."""
     with suppress(ValueError):
         return parse_json(head(path, 2**26))
     return {}
@@ -150,16 +154,29 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def is_utf8(text: str) -> bool:
+    """Python turns the invalid bytes of an argument or a file name into lone surrogates."""
+    return not re.search(r"[\ud800-\udfff]", text)
+
+
 def check_name(path: Path) -> None:
-    """A folder's name goes into reports and to libraries that take only text."""
-    if any("\ud800" <= character <= "\udfff" for character in f"{path}{path.resolve().name}"):
+    """A folder's name goes into reports and to libraries that take only valid text."""
+    if not is_utf8(f"{path}{path.resolve().name}"):
         raise UserError(f"The name of {path} is not UTF-8. Rename it, or choose another.")
 
 
 def check_can_make(folder: Path) -> None:
-    home = next(path for path in [folder.absolute(), *folder.absolute().parents] if path.exists())
-    if not home.is_dir() or not os.access(home, os.W_OK):
-        raise UserError(f"{home} is no folder that you can write in. Choose another than {folder}.")
+    parent = _nearest_existing(folder)
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise UserError(
+            f"Cannot create {folder}, as {parent} is no folder that you can write in. "
+            "Choose another place."
+        )
+
+
+def _nearest_existing(path: Path) -> Path:
+    path = path.absolute()
+    return next(candidate for candidate in [path, *path.parents] if candidate.exists())
 
 
 def cache_folder() -> Path:
@@ -168,8 +185,7 @@ def cache_folder() -> Path:
 
 def free_space(path: Path) -> int:
     """Free bytes on the disk that holds, or would hold, `path`."""
-    path = path.absolute()
-    return shutil.disk_usage(next(p for p in [path, *path.parents] if p.exists())).free
+    return shutil.disk_usage(_nearest_existing(path)).free
 
 
 @contextmanager
@@ -186,13 +202,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def lock(path: Path, *, if_taken: str | None = None) -> IO[bytes]:
-    """Hold `path` until the result is closed or the process dies.
+    """Lock `path` until the returned file is closed or the process dies.
 
     While another process holds it, wait, or refuse with the message `if_taken`.
     """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b", buffering=0)  # a failed write then fails once, and not on closing
+        file = path.open("a+b", buffering=0)  # or a failed write would fail again on closing
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_taken else 0))
         except BlockingIOError:

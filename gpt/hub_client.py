@@ -1,4 +1,4 @@
-"""What every caller of the Hugging Face Hub needs: its repos' names, and its refusals."""
+"""Recognize the ids of Hugging Face Hub repos, and explain the Hub's errors."""
 
 import re
 from pathlib import Path
@@ -15,19 +15,21 @@ def is_hub_id(name: str) -> bool:
 
 def hub_status(error: BaseException) -> int | None:
     """The HTTP status behind an error, if the Hub answered at all."""
-    refusal = _refusal(error)
-    return refusal.response.status_code if refusal else None
+    cause = _http_error(error)
+    return cause.response.status_code if cause else None
 
 
 def hub_reason(error: BaseException) -> str:
-    """The Hub's own words where there are any. The client's first line rarely has them."""
-    if refusal := _refusal(error):
-        words = " ".join((refusal.server_message or "").split()).rstrip(".")[:300]
-        return ": ".join(filter(None, [f"HTTP {refusal.response.status_code}", words]))
-    return first_line(error)
+    """The server's own message if there is one, which says more than the client's first line."""
+    cause = _http_error(error)
+    if not cause:
+        return first_line(error)
+    status = f"HTTP {cause.response.status_code}"
+    message = " ".join((cause.server_message or "").split()).rstrip(".")[:300]
+    return f"{status}: {message}" if message else status
 
 
-def _refusal(error: BaseException | None) -> Any:
+def _http_error(error: BaseException | None) -> Any:
     from huggingface_hub.errors import HfHubHTTPError
 
     while error and not isinstance(error, HfHubHTTPError):

@@ -1,4 +1,4 @@
-"""Standard streams that are closed, full, gone or not UTF-8."""
+"""Cope with a stdout or stderr that is closed, full, disconnected or not UTF-8."""
 
 import errno
 import io
@@ -13,10 +13,12 @@ from gpt.errors import UserError
 
 
 class _Guarded:
-    """A stream that leads to /dev/null from its first failure on."""
+    """Goes to /dev/null once a write has failed. If it is essential, the command then ends."""
 
     def __init__(self, stream: TextIO, name: str, *, is_essential: bool) -> None:
-        self._stream, self._name, self.is_essential = stream, name, is_essential
+        self._stream = stream
+        self._name = name
+        self.is_essential = is_essential
         self._failure: OSError | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -43,10 +45,10 @@ class _Guarded:
             self._failure = error
             if not self.is_essential and error.errno not in (errno.EPIPE, errno.EIO):
                 say(f"Cannot write to {self._name} ({error.strerror}). See the report instead.")
-        # At every write from then on, because a library may swallow the first.
+        # Raise at every later write too, because a library may swallow the first error.
         if self._failure and self.is_essential:
             if self._failure.errno == errno.EPIPE:
-                sys.exit(1)  # its reader has seen enough
+                sys.exit(1)  # the reader, such as `head`, has stopped reading
             raise UserError(
                 f"Cannot write to {self._name} ({self._failure.strerror}). Send it to a terminal, "
                 "or to a file with room."
@@ -58,12 +60,13 @@ def guarded() -> Iterator[None]:
     """A failure to print a result ends a command. One to print a message does not."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
-            # The next file to be opened would take the number, and get what is printed. Writing
-            # to this stand-in fails as it does to a closed stream.
+            # Otherwise the next file to be opened would get this descriptor, and our output with
+            # it. /dev/null is opened read-only, so that writing fails as on a closed stream.
             os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
-        if descriptor and isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     out: Any = _Guarded(sys.stdout, "standard output", is_essential=True)
     err: Any = _Guarded(sys.stderr, "standard error", is_essential=False)
@@ -72,6 +75,6 @@ def guarded() -> Iterator[None]:
 
 
 def let_output_fail() -> None:
-    """For a command whose results are on disk, and whose work must outlive its terminal."""
+    """Keep going if stdout fails. This is for commands that also save their results to disk."""
     if isinstance(sys.stdout, _Guarded):
         sys.stdout.is_essential = False

@@ -16,7 +16,7 @@ SAFE_PATH = "PYTHONSAFEPATH"
 
 @contextmanager
 def safe_path() -> Iterator[None]:
-    """A Python that is started inside does not import from the current folder."""
+    """A Python process that is started in this block does not import from the current folder."""
     if os.environ.get(SAFE_PATH):
         yield
         return
@@ -28,10 +28,11 @@ def safe_path() -> Iterator[None]:
 
 
 def environment_for_gptlab() -> dict[str, str]:
-    """In it, `python -m gpt` runs this copy of gptlab, whatever the current folder holds."""
+    """An environment in which `python -m gpt` runs this copy of gptlab, from any folder."""
     path = os.environ.get("PYTHONPATH", "")
     if not _is_found(path):  # as when it runs from a checkout that is not installed
-        path = os.pathsep.join(filter(None, [str(Path(gpt.__file__).parents[1]), path]))
+        checkout = str(Path(gpt.__file__).parents[1])
+        path = checkout + os.pathsep + path if path else checkout
     return os.environ | {SAFE_PATH: "1", "PYTHONPATH": path}
 
 

@@ -1,4 +1,4 @@
-"""Which rows a benchmark has, and what their timings come to."""
+"""`gptlab bench`: choose the rows of the table, time them, and compute their figures."""
 
 import itertools
 import math
@@ -7,13 +7,12 @@ import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 from scipy import stats
 
 from gpt.bench.timing import matmul_rate
-from gpt.bench.turns import Case, heats, run_heat
+from gpt.bench.turns import Case, group_cases, time_group
 from gpt.config import Config, ModelConfig
 from gpt.config.choice import PART_KEYS
 from gpt.config.loading import override_settings, read_settings
@@ -54,11 +53,11 @@ class Bench(BaseModel):
     device: str
     ranks: int
     lead: float | None
-    """The rate of our fastest row over that of its best peer."""
+    """The speed of our fastest row, divided by that of its fastest peer."""
     lead_interval: tuple[float, float] | None
     rows: list[Row]
     matmul_flops: dict[str, float]
-    """By precision."""
+    """The FLOP/s of a large matmul, in each precision that was timed."""
 
 
 def run_bench(
@@ -72,32 +71,34 @@ def run_bench(
     trace: Path | None,
     trust_code: bool = False,
 ) -> Bench:
-    """Under torchrun every rank does this, and the processes that they start form the world."""
+    """Under torchrun every rank calls this, and the processes that they start train together."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     resolver = Resolver(trust_code)
     base = resolver.resolve(read_settings(name, overrides))
     ours: list[Case] = []
     peers: dict[Config, Case] = {}
-    for cell in itertools.product(*(_sweep(sweep, base, ranks) for sweep in sweeps)):
-        settings = [
-            *read_settings(name, overrides),
-            *override_settings(map(_by_name, cell), "--sweep"),
-        ]
+    for variant in itertools.product(*(_sweep(sweep, base, ranks) for sweep in sweeps)):
+        settings = read_settings(name, overrides)
+        settings += override_settings(map(_keeping_options, variant), "--sweep")
         recipe = resolver.resolve(settings)
         rank_share(recipe.config.train, ranks)
         check_parts(recipe.config, recipe.code)
-        ours.append(case := Case(recipe.config, list(cell), recipe.code))
-        for config in _peer_configs(case.config) if peer else ():
-            case.peers.append(peers.setdefault(config, Case(config, case.settings, peer=peer)))
+        case = Case(recipe.config, list(variant), recipe.code)
+        ours.append(case)
+        if peer:
+            for config in _peer_configs(case.config):
+                case.peers.append(peers.setdefault(config, Case(config, case.settings, peer=peer)))
 
     rates: dict[str, float] = {}
-    numbers = itertools.count()
+    group_numbers = itertools.count()
     for _ in range(rounds):
-        for cases, number in zip(heats(ours), numbers):
-            run_heat(cases, number, seconds, trace if number == 0 else None)
-        if not (timed := [case for case in ours if not case.error]):
+        for cases, number in zip(group_cases(ours), group_numbers):
+            time_group(cases, number, seconds, trace if number == 0 else None)
+        timed = [case for case in ours if not case.error]
+        if not timed:
             raise UserError(ours[0].error)
-        for precision, config in {c.starts[0].device.precision: c.config for c in timed}.items():
+        by_precision = {case.starts[0].device.precision: case.config for case in timed}
+        for precision, config in by_precision.items():
             config = config.updated(train={"precision": precision})
             rate = matmul_rate(config, int(os.environ.get("LOCAL_RANK", 0)), seconds / 4)
             rates[precision] = max(rate, rates.get(precision, 0))
@@ -117,27 +118,31 @@ def run_bench(
     )
 
 
-def _by_name(override: str) -> str:
-    """So that the config's own part keeps its options in a sweep over parts."""
+def _keeping_options(override: str) -> str:
+    """In a sweep over parts, set only the name, so that the config's own part keeps its options."""
     key, _, value = override.partition("=")
     return f"{key}.name={value}" if key in PART_KEYS.values() and "{" not in value else override
 
 
 def _sweep(sweep: str, base: RunSpec, ranks: int) -> list[str]:
-    """KEY=A,B as overrides. A key alone stands for all its values, where they are few."""
+    """Turn KEY=A,B into [KEY=A, KEY=B]. A KEY alone means all its values, if it has only a few."""
     key, _, listed = (part.strip() for part in sweep.partition("="))
-    share, imported = rank_share(base.config.train, ranks), run_code(base.code)
-    known: dict[str, Any] = {key: available(kind, imported) for kind, key in PART_KEYS.items()}
-    known |= dict.fromkeys(["train.compile", "train.deterministic"], ("false", "true"))
-    known["train.microbatch_size"] = even_sizes(share)
-    if not listed and key not in known:
-        raise UserError(f"--sweep {key} needs its values, as in --sweep train.loss_chunk=0,2048.")
-    values = re.findall(r"(?:\{.*?\}|\[.*?\]|[^,])+", listed)  # at the commas between them
-    return [f"{key}={value.strip()}" for value in values] or [f"{key}={v}" for v in known[key]]
+    # Split at the commas that are not inside braces or brackets.
+    values = re.findall(r"(?:\{.*?\}|\[.*?\]|[^,])+", listed)
+    if values:
+        return [f"{key}={value.strip()}" for value in values]
+    if key == "train.microbatch_size":
+        return [f"{key}={size}" for size in even_sizes(rank_share(base.config.train, ranks))]
+    if key in ("train.compile", "train.deterministic"):
+        return [f"{key}=false", f"{key}=true"]
+    for kind, part_key in PART_KEYS.items():
+        if key == part_key:
+            return [f"{key}={name}" for name in available(kind, run_code(base.code))]
+    raise UserError(f"--sweep {key} needs its values, as in --sweep train.loss_chunk=0,2048.")
 
 
 def _peer_configs(config: Config) -> list[Config]:
-    """Eager and compiled in every precision that we might use, and free to be unrepeatable."""
+    """A peer runs eager and compiled, in each precision we might use, and not deterministically."""
     precisions = [config.train.precision]
     if precisions == ["auto"] and choose_device(config.train).target.type == "cpu" and has_bf16():
         precisions = ["fp32", "bf16"]
@@ -156,37 +161,42 @@ def _row(case: Case, ranks: int, matmul_rates: dict[str, float]) -> Row:
     row = Row(name=case.name, settings=case.settings, error=case.error)
     if case.error:
         return row
-    first, model = case.starts[0], case.config.model
+    first = case.starts[0]
+    model = case.config.model
     tokens = case.config.train.batch_size * model.context_length
     rates = [tokens / turn.step_seconds for turn in case.turns.values()]
     low, rate, high = statistics.quantiles(rates, method="inclusive")
     flops = rate * flops_per_token(model) / ranks
 
-    row.compiled, row.precision = first.device.compiled, first.device.precision
-    row.tokens_per_second, row.spread = rate, (low, high)
+    row.compiled = first.device.compiled
+    row.precision = first.device.precision
+    row.tokens_per_second = rate
+    row.spread = (low, high)
     row.microbatch_size = first.microbatch_size
-    row.peak_memory_bytes = memory = _peak_bytes(case)
-    row.compile_seconds = row.compiled * max(0.0, first.first_step_seconds - tokens / rate)
+    row.peak_memory_bytes = _peak_bytes(case)
+    first_step_extra = first.first_step_seconds - tokens / rate
+    row.compile_seconds = max(0.0, first_step_extra) if row.compiled else 0.0
     row.mfu = first.device.mfu(flops)
-    row.matmul_share = (
-        flops / matmul_rates[row.precision] if row.precision in matmul_rates else None
-    )
+    if row.precision in matmul_rates:
+        row.matmul_share = flops / matmul_rates[row.precision]
 
-    if leads := {peer: _lead(case, peer) for peer in case.peers if not peer.error}:
-        best = min(leads, key=leads.__getitem__)
-        row.speed_vs_peer, row.speed_vs_peer_interval = leads[best]
-        row.memory_vs_peer = memory / _peak_bytes(best)
+    speedups = {peer: _speedup(case, peer) for peer in case.peers if not peer.error}
+    if speedups:
+        fastest_peer = min(speedups, key=lambda peer: speedups[peer])
+        row.speed_vs_peer, row.speed_vs_peer_interval = speedups[fastest_peer]
+        row.memory_vs_peer = row.peak_memory_bytes / _peak_bytes(fastest_peer)
     return row
 
 
 def _peak_bytes(case: Case) -> int:
-    """The lowest process's, because only the first one's can include the compiler's own memory."""
-    return min({heat: turn.peak_bytes for (heat, _), turn in case.turns.items()}.values())
+    """The lowest peak among a row's processes, as the first one's includes the compiler's."""
+    final_peaks = {group: turn.peak_bytes for (group, _), turn in case.turns.items()}
+    return min(final_peaks.values())
 
 
-def _lead(ours: Case, peer: Case) -> tuple[float, tuple[float, float]]:
-    """The geometric mean of our rate over the peer's in the same pass, and its 95% t interval."""
+def _speedup(ours: Case, peer: Case) -> tuple[float, tuple[float, float]]:
+    """The geometric mean of our speed over the peer's in the same pass, and its 95% t interval."""
     logs = [math.log(peer.turns[k].step_seconds / t.step_seconds) for k, t in ours.turns.items()]
     mean = statistics.fmean(logs)
-    reach = stats.t.isf(0.025, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
-    return math.exp(mean), (math.exp(mean - reach), math.exp(mean + reach))
+    margin = stats.t.isf(0.025, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin))

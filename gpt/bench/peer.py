@@ -1,4 +1,4 @@
-"""The peers: transformers' GPT-2 and nanoGPT's, trained as fast as their own options allow."""
+"""The peers that --vs times: the GPT-2 of transformers and of nanoGPT, with their best options."""
 
 import importlib
 import sys
@@ -36,8 +36,9 @@ class TransformersObjective(nn.Module):
 class NanoGPTObjective(nn.Module):
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__()
-        sys.path.insert(0, str(folder))  # the process is the peer's own
-        shape, nano = config.model, importlib.import_module("model")
+        sys.path.insert(0, str(folder))  # safe, because each peer has a process to itself
+        nano = importlib.import_module("model")
+        shape = config.model
         settings = nano.GPTConfig(
             block_size=shape.context_length,
             vocab_size=shape.vocab_size + -shape.vocab_size % ALIGNMENT,  # as nanoGPT pads its own
@@ -58,9 +59,10 @@ class NanoGPTObjective(nn.Module):
 
 class PeerTrainer:
     def __init__(self, config: Config, world: World, peer: str = "transformers") -> None:
-        self.config, self.device = config.train, world.device
+        self.config = config.train
+        self.device = world.device
         size = microbatch_size(config, world.size, world.device)
-        self.count = rank_share(config.train, world.size) // size
+        self.microbatches = rank_share(config.train, world.size) // size
         self.objective: nn.Module = (
             TransformersObjective(config)
             if peer == "transformers"
@@ -77,11 +79,12 @@ class PeerTrainer:
             self.objective = DistributedDataParallel(self.objective, gradient_as_bucket_view=True)
 
     def step(self, step: int, batch: Tensor, lr_factor: float) -> Tensor:
-        for number, part in enumerate(self.device.upload(batch).chunk(self.count), 1):
-            with without_all_reduce(self.objective) if number < self.count else nullcontext():
+        count = self.microbatches
+        for number, microbatch in enumerate(self.device.upload(batch).chunk(count), 1):
+            with without_all_reduce(self.objective) if number < count else nullcontext():
                 with self.device.autocast():
-                    loss = self.objective(part.clone())
-                self.scaler.scale(loss / self.count).backward()
+                    loss = self.objective(microbatch.clone())
+                self.scaler.scale(loss / count).backward()
         self.scaler.unscale_(self.adamw)
         if self.config.clipping_max_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self.config.clipping_max_norm)

@@ -1,4 +1,4 @@
-"""The measurements. Each row lives in a process of its own, so its peak memory is its own."""
+"""Time training steps. Each row of the table gets its own process, to measure its peak memory."""
 
 import multiprocessing
 import time
@@ -24,7 +24,7 @@ from gpt.training.devices.world import World, join_world
 from gpt.training.spec import bind_config
 from gpt.training.trainer import OutOfMemoryError, Trainer, explain_failures
 
-MIN_PRODUCTS = 3
+MIN_MATMULS = 3
 LR_FACTOR = 0.01  # as in early warm-up, where no model blows up on random tokens
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -45,14 +45,14 @@ class Turn:
 class StepTimer:
     """A process that holds a trainer, and takes steps when asked.
 
-    Its answers are the slowest rank's, so that all ranks go on to ask for the same.
+    Every rank reports the slowest rank's time, so all ranks ask for the same number of steps next.
     """
 
     def __init__(self, config: Config, code: Code, peer: str | None, trace: Path | None) -> None:
-        self.pipe, theirs = SPAWN.Pipe()
-        self.process = SPAWN.Process(target=_serve, args=(theirs, config, code, peer, trace))
+        self.pipe, child_end = SPAWN.Pipe()
+        self.process = SPAWN.Process(target=_serve, args=(child_end, config, code, peer, trace))
         self.process.start()
-        theirs.close()
+        child_end.close()
 
     def start(self) -> Start:
         return self._answer()
@@ -74,7 +74,7 @@ class StepTimer:
             if (self.process.exitcode or 0) > 0:
                 raise UserError("The process failed with the error above.") from None
             raise OutOfMemoryError(
-                "The process was killed, most likely for memory. Lower train.microbatch_size."
+                "The process was killed, probably for lack of memory. Lower train.microbatch_size."
             ) from None
         if isinstance(answer, UserError):
             raise answer
@@ -116,7 +116,7 @@ def _take_turns(
     if trace:
         step()
         with torch.profiler.profile() as profile:
-            profile.add_metadata("gptlab", "trace")  # by which the next call knows it
+            profile.add_metadata("gptlab", "trace")  # so that a later --trace may replace the file
             _timed(step, device)
         if world.rank == 0:
             profile.export_chrome_trace(str(trace))
@@ -127,13 +127,13 @@ def _take_turns(
             device.release_memory()  # for the other rows
             pipe.send(answer)
             steps = pipe.recv()
-            _timed(step, device)  # takes back the memory that was lost while waiting
+            _timed(step, device)  # a warm-up step, which allocates the released memory again
             seconds = _timed(step, device, steps) / steps
             answer = Turn(max(world.gather(seconds)), max(world.gather(device.peak_memory())))
 
 
 def matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
-    """The best FLOP/s of a large square product in the run's precision."""
+    """The best FLOP/s of a large square matmul in the run's precision."""
     with ProcessPoolExecutor(1, SPAWN) as process:
         return process.submit(_matmul_rate, config, local_rank, seconds).result()
 
@@ -141,11 +141,15 @@ def matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
 def _matmul_rate(config: Config, local_rank: int, seconds: float) -> float:
     device = open_device(config.train, local_rank)
     device.tune_for(config.model)
-    is_native = device.precision == "fp32" or (device.precision == "bf16" and has_bf16())
-    side = 8192 if device.is_cuda else 2048 if is_native else 512
+    if device.is_cuda:
+        side = 8192
+    elif device.precision == "fp32" or (device.precision == "bf16" and has_bf16()):
+        side = 2048
+    else:  # the CPU emulates this precision, which is slow
+        side = 512
     a, b = torch.randn(2, side, side, device=device.target, dtype=device.dtype)
     times: list[float] = []
-    while sum(times) < seconds or len(times) < MIN_PRODUCTS:
+    while sum(times) < seconds or len(times) < MIN_MATMULS:
         times.append(_timed(lambda: a @ b.T, device))
     return 2 * side**3 / min(times)
 

@@ -1,4 +1,4 @@
-"""Parse, call, print. Commands import what they need when they run, so --help loads no torch."""
+"""The command line. Each command imports what it needs when it runs, so --help loads no torch."""
 
 import errno
 import os
@@ -11,10 +11,10 @@ import click
 
 import gpt
 from gpt import files, streams
-from gpt.cli.bench import bench
+from gpt.cli.bench import bench, gpus
+from gpt.cli.common import HELP_OPTIONS
 from gpt.cli.configs import configs
 from gpt.cli.evaluate import evaluate
-from gpt.cli.gpus import gpus
 from gpt.cli.models import export, sample, upload
 from gpt.cli.prepare import convert, prepare
 from gpt.cli.studies import report, study
@@ -23,26 +23,10 @@ from gpt.console import printable, say
 from gpt.errors import UserError, users_traceback
 from gpt.subprocesses import safe_path
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@click.group(
-    commands=[
-        train,
-        prepare,
-        convert,
-        evaluate,
-        sample,
-        export,
-        upload,
-        bench,
-        study,
-        report,
-        configs,
-        gpus,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(context_settings=HELP_OPTIONS)
 @click.version_option(gpt.__version__)
 def gptlab() -> None:
     """Pretrain GPT-2-small-class models, and find out whether a change helped.
@@ -51,40 +35,57 @@ def gptlab() -> None:
     """
 
 
+gptlab.add_command(bench)
+gptlab.add_command(configs)
+gptlab.add_command(convert)
+gptlab.add_command(evaluate)
+gptlab.add_command(export)
+gptlab.add_command(gpus)
+gptlab.add_command(prepare)
+gptlab.add_command(report)
+gptlab.add_command(sample)
+gptlab.add_command(study)
+gptlab.add_command(train)
+gptlab.add_command(upload)
+
+
 def main(command: click.Command = gptlab) -> None:
+    """Run a command, and turn each error that the user can fix into one message."""
     with streams.guarded(), safe_path():
         try:
             command.main()
+        except UserError as error:
+            _fail(f"Error: {error}", error.exit_status)
         except Exception as error:
-            if shown := users_traceback(error):
-                _fail("your code raised the exception above.", UserError.exit_status, shown)
-            if isinstance(error, UserError):
-                _fail(str(error), error.exit_status)
-            if isinstance(error, OSError) and (error.filename is not None or _is_full(error)):
-                what = error.filename or "Cannot write"
-                _fail(f"{what}: {error.strerror}. Check the path, its permissions and its disk.", 2)
+            traceback = users_traceback(error)
+            if traceback:
+                _fail(f"{traceback}Error: your code raised the exception above.")
+            if isinstance(error, OSError) and (error.filename is not None or _is_disk_full(error)):
+                cause = f"{error.filename or 'Cannot write'}: {error.strerror}"
+                _fail(f"Error: {cause}. Check the path, its permissions and its disk.")
             raise
 
 
-def _is_full(error: OSError) -> bool:
-    return error.errno in NO_ROOM or "No usable temporary directory" in str(error)
+def _is_disk_full(error: OSError) -> bool:
+    return error.errno in DISK_FULL or "No usable temporary directory" in str(error)
 
 
-def _fail(message: str, status: int, traceback: str = "") -> NoReturn:
-    """Say it once per machine, however many ranks have met it."""
+def _fail(message: str, status: int = UserError.exit_status) -> NoReturn:
+    """Print the message and exit. Under torchrun, only one rank of each machine prints it."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if not error_file.is_absolute() or not error_file.parent.is_dir():
-        say(f"{traceback}Error: {message}")
+        say(message)
         sys.exit(status)
 
-    # torchrun gives the ranks of one attempt neighbouring folders.
-    line, earlier = printable(f"{traceback}Error: {message}"), b""
+    # torchrun gives each rank a folder in a common parent, where we log what has been printed.
+    encoded = printable(message).encode()
+    already_printed = b""
     with ExitStack() as stack:
-        with suppress(UserError, OSError):  # on a full disk, every rank says it
-            said = stack.enter_context(files.lock(error_file.parents[1] / "gptlab-errors"))
-            said.seek(0)
-            earlier = said.read()
-            said.write(line.encode())
-        if line.encode() not in earlier:
-            say(line)
-    os._exit(status)  # an orderly exit can wait for ever on ranks that are inside a collective
+        with suppress(UserError, OSError):  # on a full disk, every rank prints it
+            log = stack.enter_context(files.lock(error_file.parents[1] / "gptlab-errors"))
+            log.seek(0)
+            already_printed = log.read()
+            log.write(encoded)
+        if encoded not in already_printed:
+            say(message)
+    os._exit(status)  # a normal exit can wait forever for ranks that are inside a collective

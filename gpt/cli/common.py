@@ -11,41 +11,19 @@ from gpt.console import printable
 from gpt.errors import UserError
 from gpt.files import check_name
 
-DIVERGED_STATUS = 3
+HELP_OPTIONS = {"help_option_names": ["-h", "--help"]}
 
 
 class Folder(click.Path):
+    """A Path that also refuses a name that is not UTF-8."""
+
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
         check_name(Path(value))
         return super().convert(value, param, ctx)
 
 
-FOLDER = Folder(file_okay=False, path_type=Path)
-
-set_option = click.option(
-    "--set",
-    "overrides",
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="Override a setting, as in train.tokens=1e6. Repeatable.",
-)
-
-accept_option = click.option(
-    "--accept-code-change",
-    is_flag=True,
-    help="Carry on though the code has changed. Both versions are kept, and the report says so.",
-)
-trust_option = click.option(
-    "--trust-code",
-    is_flag=True,
-    help="Run code that came with a model or a run, though you have not trained with it here.",
-)
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
-
-
 class Number(click.FloatRange):
-    """A FloatRange that also refuses NaN, which passes every comparison with a bound."""
+    """A FloatRange that also refuses NaN and infinity."""
 
     name = "number"
 
@@ -68,20 +46,44 @@ class Whole(click.IntRange):
             self.fail(f"{value!r} {error}.", param, ctx)
 
 
+FOLDER = Folder(file_okay=False, path_type=Path)
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Override a setting, as in --set train.tokens=1e6. Repeat it for several settings.",
+)
+accept_option = click.option(
+    "--accept-code-change",
+    is_flag=True,
+    help="Resume even though the code has changed. Both versions are kept, and the report says so.",
+)
+trust_option = click.option(
+    "--trust-code",
+    is_flag=True,
+    help="Run the Python code that came with someone else's model or run. Read that code first.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 dry_run_option = click.option(
     "--dry-run",
     is_flag=True,
-    help="Make the checks, and print the size and the time. Needs no data and no GPU.",
+    help="Only check the settings, and estimate the size and the time. Needs no data and no GPU.",
 )
-
 price_option = click.option(
-    "--price", metavar="USD", type=Number(0, 1e6), help="With --dry-run: of one GPU for an hour."
+    "--price",
+    metavar="USD",
+    type=Number(0, 1e6),
+    help="The price of one GPU for an hour, so that --dry-run can estimate the cost.",
 )
 
 
 def check_price(price: float | None, dry_run: bool) -> None:
     if price is not None and not dry_run:
-        raise UserError("--price is for an estimate, and sets no limit. Add --dry-run, or drop it.")
+        raise UserError(
+            "--price only estimates the cost, and does not limit it. Add --dry-run, or drop it."
+        )
 
 
 def echo(text: str = "") -> None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def configs(config: str | None, overrides: tuple[str, ...], trust_code: bool) -> None:
     """List the shipped configs and studies.
 
-    With a CONFIG, print every setting of it instead.
+    Given a CONFIG, print all its settings instead, including those that it leaves at their default.
     """
     from gpt.config.shipped import CONFIGS, STUDIES, shipped
     from gpt.records.run_folder import config_text
@@ -34,9 +34,10 @@ def configs(config: str | None, overrides: tuple[str, ...], trust_code: bool) ->
 def _checked(name: str, overrides: tuple[str, ...], trust_code: bool) -> "Config":
     from gpt.config.loading import build_config, read_settings
 
-    config = build_config(settings := read_settings(name, overrides))
+    settings = read_settings(name, overrides)
+    config = build_config(settings)
     if not config.imports and not any(choice.options for choice in config.choices.values()):
-        return config  # without waiting for torch
+        return config  # there are no parts to check, so there is no need to wait for torch
 
     from gpt.training.spec import Resolver
 

@@ -10,6 +10,7 @@ import click
 from gpt.cli.common import FOLDER, Whole, echo, echo_fields, echo_table, json_option, trust_option
 from gpt.cli.models import MODEL_HELP, device_option
 from gpt.cli.reading import read_options, single_option
+from gpt.console import is_rank_zero
 from gpt.data.prepare.documents import ReadOptions
 from gpt.errors import UserError
 
@@ -24,23 +25,25 @@ if TYPE_CHECKING:
     "--start",
     "--offset",
     type=Whole(0),
-    help="Measure from this token on. Under torchrun, write --offset.",
+    help="The first token to measure. Under torchrun, write it as --offset.",
 )
-@click.option("--tokens", type=Whole(1), help="Measure this many tokens.")
-@single_option("--like", metavar="RUN", type=FOLDER, help="Use this run's test slice and context.")
+@click.option("--tokens", type=Whole(1), help="How many tokens to measure.")
+@single_option(
+    "--like", metavar="RUN", type=FOLDER, help="Use this run's test tokens and context length."
+)
 @click.option(
     "--tasks",
     metavar="A,B",
     multiple=True,
-    help="lm-evaluation-harness's, by name or by YAML file.",
+    help="Benchmarks from lm-evaluation-harness, each given by its name or its YAML file.",
 )
-@click.option("--shots", type=Whole(0), help="Examples before each item. Default: the task's.")
-@click.option("--limit", type=Whole(1), help="Score only this many items of each task.")
+@click.option("--shots", type=Whole(0), help="Examples before each question. Default: the task's.")
+@click.option("--limit", type=Whole(1), help="Score only this many questions of each task.")
 @device_option
 @click.option(
     "--precision",
     type=click.Choice(["auto", "bf16", "fp16", "fp32"]),
-    help="Of a loss. Default: the run's own, and fp32 for other models.",
+    help="The precision in which to measure a loss. Default: the run's own, or else fp32.",
 )
 @json_option
 @trust_option
@@ -62,10 +65,12 @@ def evaluate(
 ) -> None:
     """Measure a model's loss, or its scores on benchmarks.
 
-    Of a dataset's folder it takes the test slice, and of any SOURCE that `gptlab prepare` reads all
-    the text. A loss can also be measured under torchrun.
+    If SOURCE is a dataset folder, the loss is measured on its test tokens. SOURCE can also be any
+    text that `gptlab prepare` reads, and then all of it is measured. To measure a loss on several
+    GPUs, start the command with torchrun.
     """
-    names = list(dict.fromkeys(filter(None, map(str.strip, ",".join(tasks).split(",")))))
+    listed = [name.strip() for name in ",".join(tasks).split(",")]
+    names = [name for name in dict.fromkeys(listed) if name]
     if not sources and not names:
         raise UserError("There is nothing to measure. Name a dataset or a text, or add --tasks.")
     if not names and (limit or shots is not None):
@@ -87,7 +92,7 @@ def evaluate(
     if sources:
         how: Any = {"start": start, "tokens": tokens, "device": device, "precision": precision}
         result = evaluate_model(loaded, sources, reading, like=like, **how)
-        if os.environ.get("RANK", "0") != "0":
+        if not is_rank_zero():
             return
         found |= json.loads(result.model_dump_json())
         if not as_json:
@@ -113,6 +118,6 @@ def _loss_fields(result: "Evaluation") -> dict[str, str]:
         "Loss": f"{result.test_loss:.6f}{error}",
         "Perplexity": f"{result.perplexity:,.3f}",
         "Bits per byte": f"{result.bits_per_byte:.4f}" if result.bits_per_byte else "unknown",
-        "Tokens": f"{result.test_tokens:,} from {result.start:,} on, in windows of "
+        "Tokens": f"{result.test_tokens:,}, starting at token {result.start:,}, in windows of "
         f"{result.context_length:,}",
     }

@@ -33,10 +33,18 @@ UNFINISHED_STATUS = 1
 @click.option("--out", type=FOLDER, help="The study's folder. Default: studies/<study name>.")
 @set_option
 @click.option(
-    "--nproc-per-node", "--nproc_per_node", "ranks", type=Whole(1), default=1, help="Ranks per run."
+    "--nproc-per-node",
+    "--nproc_per_node",
+    "ranks",
+    type=Whole(1),
+    default=1,
+    help="How many processes each run uses, one for each GPU. Default: 1.",
 )
 @click.option(
-    "--parallel", type=Whole(1, 1024), default=1, help="Runs at once, on separate GPUs or cores."
+    "--parallel",
+    type=Whole(1, 1024),
+    default=1,
+    help="How many runs to train at once, on separate GPUs or cores. Default: 1.",
 )
 @dry_run_option
 @price_option
@@ -55,10 +63,14 @@ def study(
     trust_code: bool,
     accept_code_change: bool,
 ) -> None:
-    """Train arms times seeds, and tell effects from noise.
+    """Find out whether a change helped.
 
-    STUDY is a YAML file or a shipped name (see `gptlab configs`). The same command continues an
-    interrupted study, and runs only what is new.
+    It trains each variant (called an arm) with several seeds, and reports which differences in
+    loss are larger than the noise between seeds.
+
+    STUDY is a YAML file, or the name of a shipped study (see `gptlab configs`). DATASETS is the
+    folder that holds your datasets. Run the same command again to resume an interrupted study, or
+    to train only the arms and seeds that you have added.
     """
     from gpt.config.shipped import STUDIES, name_of
 
@@ -86,16 +98,23 @@ def study(
 @click.command()
 @click.argument("runs", metavar="RUN|STUDY|MODEL...", nargs=-1, required=True, type=FOLDER)
 @click.option(
-    "--out", type=FOLDER, default="comparison", show_default=True, help="For the report and charts."
+    "--out",
+    type=FOLDER,
+    default="comparison",
+    help="The folder for the report and its charts. Default: comparison.",
 )
 @click.option(
-    "--datasets", type=FOLDER, default="datasets", show_default=True, help="To test a MODEL on."
+    "--datasets",
+    type=FOLDER,
+    default="datasets",
+    help="The folder that holds your datasets, to test a MODEL on. Default: datasets.",
 )
 @trust_option
 def report(runs: tuple[Path, ...], out: Path, datasets: Path, trust_code: bool) -> None:
-    """Put runs, studies and models side by side, in a table and in charts.
+    """Compare runs, studies and models in a table and in charts.
 
-    A run may still be going. Any other MODEL is measured on the first run's test.
+    Give the folder of each. A run may still be training. A MODEL that is not a run is measured on
+    the first run's test tokens.
     """
     from gpt.study.side_by_side import compare
 
@@ -104,8 +123,10 @@ def report(runs: tuple[Path, ...], out: Path, datasets: Path, trust_code: bool) 
 
 
 def _echo_sections(sections: "list[Section]") -> None:
-    for title, table, remarks in sections:
+    for title, table, notes in sections:
         if title:
             echo(title)
         echo_table(table)
-        echo("\n".join(["", *remarks, ""] if remarks else [""]))
+        echo()
+        if notes:
+            echo("\n".join(notes) + "\n")

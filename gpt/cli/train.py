@@ -2,15 +2,14 @@
 
 import os
 import sys
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from gpt.cli.common import (
-    DIVERGED_STATUS,
     FOLDER,
+    HELP_OPTIONS,
     Whole,
     accept_option,
     check_price,
@@ -21,6 +20,7 @@ from gpt.cli.common import (
     set_option,
     trust_option,
 )
+from gpt.console import is_rank_zero
 from gpt.files import check_name
 from gpt.training.signals import outliving_the_terminal
 
@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     from gpt.records.report import RunReport
     from gpt.records.run_folder import RunFolder
 
+DIVERGED_STATUS = 3
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.command(context_settings=HELP_OPTIONS)
 @click.argument("name", metavar="CONFIG")
 @click.argument("datasets", type=FOLDER)
 @set_option
@@ -38,7 +40,8 @@ if TYPE_CHECKING:
     "--stop-after",
     metavar="STEP",
     type=Whole(0),
-    help="Save at this step and stop, with the schedule unchanged. 0 saves the initial weights.",
+    help="Save and stop after this step. The learning rate schedule stays that of the whole run, "
+    "so you can resume it later. 0 saves the initial weights.",
 )
 @dry_run_option
 @price_option
@@ -56,10 +59,11 @@ def train(
     trust_code: bool,
     accept_code_change: bool,
 ) -> None:
-    """Train a model, or carry on training it, alone or under torchrun.
+    """Train a model, or resume its training.
 
-    CONFIG is a YAML file or a shipped name (see `gptlab configs`). DATASETS is the folder in which
-    token files are kept.
+    CONFIG is a YAML file, or the name of a shipped config (see `gptlab configs`). DATASETS is the
+    folder that holds your datasets, and that new ones are downloaded to. Run the same command
+    again to resume an interrupted run. To train on several GPUs, start the command with torchrun.
     """
     from gpt.config.loading import build_config, read_settings
     from gpt.config.shipped import name_of
@@ -80,7 +84,7 @@ def train(
         fields = describe_run(
             settings, datasets, folder, ranks, price, trust_code, accept_code_change
         )
-        if os.environ.get("RANK", "0") == "0":
+        if is_rank_zero():
             echo_fields(fields)
         return
 
@@ -107,13 +111,14 @@ def _print_ending(report: "RunReport", folder: "RunFolder", stop_after: int | No
     if report.status == "completed" and latest:
         _print_samples(latest)
     echo()
-    echo_fields({"Report": folder.path / "report.md", "Checkpoint": latest or "no good one"})
+    echo_fields({"Report": folder.page_file, "Checkpoint": latest or "no good one"})
     if report.status == "diverged" and report.steps < report.planned_steps:
-        more = 10 * report.config.train.divergence_patience
-        echo(f"\nTo carry on all the same, add --set train.divergence_patience={more}.")
-    if report.status == "stopped":
-        reached = stop_after is not None and report.steps >= stop_after
-        echo(f"\nTo continue, run the same command{' without --stop-after' * reached} again.")
+        patience = 10 * report.config.train.divergence_patience
+        echo(f"\nTo keep training anyway, add --set train.divergence_patience={patience}.")
+    if report.status == "stopped" and stop_after is not None and report.steps >= stop_after:
+        echo("\nTo continue, run the same command again, but without --stop-after.")
+    elif report.status == "stopped":
+        echo("\nTo continue, run the same command again.")
 
 
 def _print_samples(checkpoint: Path) -> None:
@@ -124,12 +129,14 @@ def _print_samples(checkpoint: Path) -> None:
     try:
         loaded = load_model(checkpoint)
         tokenizer = load_tokenizer(loaded.tokenizer, download=False)
-        tokens = 70 if tokenizer.name == "bytes" else 20
-        lines = [
-            prompt + "".join(stream_text(loaded.model, tokenizer, prompt, Sampling(tokens, 0.7)))
+        sampling = Sampling(max_tokens=70 if tokenizer.name == "bytes" else 20, temperature=0.7)
+        samples = [
+            prompt + "".join(stream_text(loaded.model, tokenizer, prompt, sampling))
             for prompt in ("The", "If the", "This")
         ]
-    except Exception:  # training never downloads a vocabulary, and samples are only a courtesy
+    except Exception:  # such as a missing vocabulary; a finished run must not fail over samples
         echo("\nFor samples, use `gptlab sample`.")
-    else:
-        echo("\nSamples\n" + textwrap.indent("\n".join(" ".join(s.split()) for s in lines), "  "))
+        return
+    echo("\nSamples")
+    for sample in samples:
+        echo("  " + " ".join(sample.split()))

@@ -1,4 +1,4 @@
-"""The loss of any model on a validation file or on text, shared among the ranks of a world."""
+"""`gptlab eval`: measure a model's loss on a dataset or on text, on one rank or several."""
 
 import math
 from collections.abc import Sequence
@@ -39,16 +39,17 @@ class Evaluation(BaseModel):
     context_length: int
     precision: str
     step: int | None
-    """That the weights are from. None for a model without a record of its run."""
+    """The step that the weights are from, or None for a model without a record of its run."""
     planned_steps: int | None
 
 
 def own_precision(loaded: LoadedModel) -> str:
-    """What repeats a run's number. A GPU's `auto` stays `auto`, which on a CPU is fp32."""
+    """The precision in which the model's run measured its test loss, or fp32 if it has no run."""
     report = loaded.report()
     if loaded.manifest is None or (report and "fp32" in (report.precision, report.test_precision)):
         return "fp32"
-    return loaded.manifest.config.train.precision.replace("tf32", "fp32")  # as it was measured
+    # `auto` stays `auto`, so that a model from a GPU is measured in fp32 on a CPU.
+    return loaded.manifest.config.train.precision.replace("tf32", "fp32")
 
 
 def evaluate_model(
@@ -63,17 +64,20 @@ def evaluate_model(
     precision: str | None = None,
     cache: MeasurementCache | None = None,
 ) -> Evaluation:
-    """On all of a text, or on a dataset's test slice: that of `like`, or else the model's own."""
+    """Measure all of a text, or a dataset's test slice: that of `like`, or else the model's own."""
     run = newest_manifest(RunFolder(like)) if isinstance(like, Path) else like
     if like and not run:
         raise UserError(f"--like {like} has no checkpoint. Name a run folder.")
     length = (run.config.model if run else loaded.model.config).context_length
     if length > loaded.model.config.context_length:
-        raise UserError(f"The run to compare with has a context of {length:,}, above this model's.")
+        raise UserError(
+            f"The run to compare with has a context of {length:,}, which is above this model's."
+        )
     precision = precision or own_precision(loaded)
-    how = {"device": device, "precision": precision, "compile": False}
+    settings = {"train": {"device": device, "precision": precision, "compile": False}}
+    path = _token_file(sources)
     with ExitStack() as stack:
-        if path := _token_file(sources):
+        if path:
             if reading != ReadOptions():
                 raise UserError(f"{path} holds tokens. Drop the options for text, or use --start.")
             file = open_tokens(path, loaded.tokenizer, loaded.model.config.vocab_size)
@@ -91,17 +95,17 @@ def evaluate_model(
         else:
             text = tokenised(find_sources(sources, reading)[0], loaded.text_tokenizer())
             file = stack.enter_context(text)
-            part = Slice(tokens=len(file) - 2)  # all that is between its first and last end of text
-        world = stack.enter_context(join_world(build_config(flatten({"train": how}, "eval")).train))
+            part = Slice(tokens=len(file) - 2)  # without the end-of-text token at either end
+        world = stack.enter_context(join_world(build_config(flatten(settings, "eval")).train))
         result = _evaluate(loaded, file, part, length, world)
-        if path and run and world.rank == 0:  # for `gptlab report`
+        if path and run and world.rank == 0:  # `gptlab report` then need not measure it again
             key = test_key(run, part.start, part.tokens, precision)
             (cache or MeasurementCache(loaded)).add(Measurements(losses={key: result.test_loss}))
         return result
 
 
 def _token_file(sources: Sequence[str]) -> Path | None:
-    """None for text."""
+    """The token file that the sources name, or None if they are text."""
     for path in map(Path, sources):
         is_dataset = any((path / name).exists() for name in (TRAIN_FILE, VALIDATION_FILE))
         if is_dataset or path.suffix == ".safetensors":
@@ -114,29 +118,31 @@ def _token_file(sources: Sequence[str]) -> Path | None:
 def _evaluate(
     loaded: LoadedModel, file: TokenFile, part: Slice, length: int, world: World
 ) -> Evaluation:
-    """In windows of `length`, and then a shorter one for what is left."""
+    """Measure in windows of `length` tokens, and then in one shorter window for what is left."""
     world.device.tune_for(loaded.model.config)
-    model, share = loaded.model.to(world.device.target), (world.rank, world.size)
+    model = loaded.model.to(world.device.target)
+    shard = (world.rank, world.size)
     with console.progress(1, silent=world.rank > 0) as show:
 
         def carry_on(done: float) -> bool:
             show(done, f"measuring: {done:.0%}")
             return True
 
-        sums = world.sum(loss_sums(model, file, part, length, world.device.dtype, share, carry_on))
-    whole = HeldOutLoss.from_sums(sums, length) if sums[0] else HeldOutLoss(0, None, 0)
-    loss = whole.loss
-    if left := part.tokens % length:
+        sums = world.sum(loss_sums(model, file, part, length, world.device.dtype, shard, carry_on))
+    full_windows = HeldOutLoss.from_sums(sums, length) if sums[0] else HeldOutLoss(0, None, 0)
+    loss = full_windows.loss
+    left = part.tokens % length
+    if left:
         last = Slice(start=part.stop - left, tokens=left)
-        own = float(loss_sums(model, file, last, left, world.device.dtype)[1])
-        loss = (whole.loss * whole.tokens + own * left) / part.tokens
+        last_loss = float(loss_sums(model, file, last, left, world.device.dtype)[1])
+        loss = (full_windows.loss * full_windows.tokens + last_loss * left) / part.tokens
     targets = Slice(start=part.start + 1, tokens=part.tokens)
-    size = world.run_on_all_ranks(lambda: _count_bytes(file, targets, loaded, world))
+    byte_count = world.run_on_all_ranks(lambda: _count_bytes(file, targets, loaded, world))
     return Evaluation(
         test_loss=loss,
-        standard_error=whole.standard_error,
+        standard_error=full_windows.standard_error,
         perplexity=math.inf if loss > 700 else math.exp(loss),
-        bits_per_byte=size and loss * part.tokens / math.log(2) / size,
+        bits_per_byte=loss * part.tokens / math.log(2) / byte_count if byte_count else None,
         test_tokens=part.tokens,
         start=part.start,
         context_length=length,
@@ -155,8 +161,10 @@ def _choose_slice(
 ) -> Slice:
     if start is not None:
         return Slice(start=start, tokens=tokens or max(1, len(file) - start - 1))
-    is_its_data = run and _was_tested_on(run, file)
-    test = (run.config.data.test if run and is_its_data else None) or default_test(file)
+    if run and run.config.data.test and _was_tested_on(run, file):
+        test = run.config.data.test
+    else:
+        test = default_test(file)
     return Slice(start=test.start, tokens=tokens or test.tokens)
 
 
@@ -167,6 +175,7 @@ def _count_bytes(file: TokenFile, part: Slice, loaded: LoadedModel, world: World
     except UserError as error:
         world.say(f"No bits per byte: {error}")
         return None
-    sizes, ids = np.array([len(s) or 1 for s in symbols]), file.tokens[part.start : part.stop]
+    sizes = np.array([len(symbol) or 1 for symbol in symbols])
+    ids = file.tokens[part.start : part.stop]
     blocks = (ids[first : first + 2**20] for first in range(0, len(ids), 2**20))
     return sum(int(sizes.take(block, mode="clip").sum()) for block in blocks)

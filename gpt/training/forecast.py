@@ -1,4 +1,4 @@
-"""How long a run will take: by a rate that was measured here, or else by arithmetic."""
+"""Estimate how long a run will take, from a speed measured on this machine or else from FLOPs."""
 
 import math
 import os
@@ -15,14 +15,17 @@ from gpt.training.devices.device import choose_device, cpu_name, peak_flops
 from gpt.training.preflight import lacks_its_gpu
 from gpt.training.rates import Rate, flops_per_step, known_rates, step_key
 
-# The share of the peak that modded-nanogpt's optimization track reaches on A100s, and on H100s.
-# A GPU for which nobody has published one gets the lower.
-A100_MFU, OTHER_MFU = 0.5, 0.37
+# The fraction of peak FLOP/s that modded-nanogpt's optimization track reaches.
+A100_MFU = 0.5
+OTHER_MFU = 0.37  # measured on H100s, and assumed for all other GPUs
 CORE_FLOPS = {"fp32": 4e10, "bf16": 1.2e11}
 UNKNOWN_GPU_FLOPS = 4e12
-# What every GPU spends on a step whatever its share: the optimizer's 36 bytes at 1.25 TB/s.
+# However many GPUs there are, each one's optimizer moves 36 bytes per parameter, at 1.25 TB/s.
 SECONDS_PER_PARAMETER = 36 / 1.25e12
-PYTHON_SECONDS, CPU_OTHER_SECONDS, GPU_OTHER_SECONDS = 3, 5, 120
+PYTHON_START_SECONDS = 3
+# The time for compiling, validating, saving and testing.
+CPU_OTHER_SECONDS = 5
+GPU_OTHER_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,13 @@ class Forecast:
 class Machine:
     gpu: str | None
     count: int
-    """Of its GPUs, or else of the threads that a process gets."""
+    """The number of GPUs, or on a CPU the number of threads that a process gets."""
     is_here: bool = True
     rates: list[Rate] = field(default_factory=known_rates)
 
     @classmethod
     def of(cls, config: Config, wanted_gpus: int = 1) -> "Machine":
-        """This one, unless the config needs GPUs that it lacks."""
+        """This machine, or the one that the config assumes if it needs GPUs and there are none."""
         if lacks_its_gpu(config):
             count = max(config.train.assumed_gpu_count, wanted_gpus)
             return cls(config.train.assumed_gpu, count, is_here=False)
@@ -56,37 +59,47 @@ class Machine:
         return f"{ranks} × {cpu_name(threads)}"
 
     def forecast(self, config: Config, steps: int, ranks: int, threads: int) -> Forecast:
-        """`threads` is what each rank has on a CPU."""
-        flops, key = flops_per_step(config), step_key(config)
-        names = {self.gpu: 1} if self.gpu else {cpu_name(n): n for n in _thread_counts()}
+        """`threads` is the number of threads of each rank. It only matters on a CPU."""
+        flops = flops_per_step(config)
+        key = step_key(config)
+        # The work is divided among units, which are GPUs or CPU threads.
         units = ranks if self.gpu else ranks * threads
-        fixed = SECONDS_PER_PARAMETER * count_parameters(config.model) if self.gpu else 0
+        units_per_rank = {self.gpu: 1} if self.gpu else {cpu_name(n): n for n in _thread_counts()}
+
+        def units_of(rate: Rate) -> int:
+            return rate.ranks * units_per_rank[rate.device]
 
         def distance(rate: Rate) -> tuple[bool, float]:
-            sizes = abs(math.log(rate.flops_per_step / flops))
-            shares = abs(math.log(rate.ranks * names[rate.device] / units))
-            return rate.step != key, sizes + shares + (rate.ranks != ranks)
+            in_size = abs(math.log(rate.flops_per_step / flops))
+            in_units = abs(math.log(units_of(rate) / units))
+            return rate.step != key, in_size + in_units + (rate.ranks != ranks)
 
-        usable = [rate for rate in self.rates if rate.device in names and self.is_here]
+        usable = [rate for rate in self.rates if rate.device in units_per_rank and self.is_here]
         # A much smaller or larger model says less about this one than the data sheet does.
         usable = [rate for rate in usable if 0.1 < rate.flops_per_step / flops < 10]
-        other = GPU_OTHER_SECONDS if self.gpu else CPU_OTHER_SECONDS
-        if near := min(usable, key=distance, default=None):
-            work = flops / near.flops_per_step * near.ranks * names[near.device] / units
-            step = near.seconds_per_step * work
-            is_measured = distance(near) == (False, 0)
-            basis = "measured here" if is_measured else "arithmetic, from another run's rate here"
-            return Forecast(PYTHON_SECONDS + (near.other_seconds or other) + steps * step, basis)
-        speed, assumption = self._assumed_speed(config)
-        step = flops / units / speed + fixed
-        return Forecast(PYTHON_SECONDS + other + steps * step, f"arithmetic, at {assumption}")
+        other_seconds: float = GPU_OTHER_SECONDS if self.gpu else CPU_OTHER_SECONDS
+        if usable:
+            nearest = min(usable, key=distance)
+            relative_work = flops / nearest.flops_per_step * units_of(nearest) / units
+            step_seconds = nearest.seconds_per_step * relative_work
+            other_seconds = nearest.other_seconds or other_seconds
+            is_measured = distance(nearest) == (False, 0)
+            basis = "measured here" if is_measured else "arithmetic, from another run's speed here"
+        else:
+            speed, assumption = self._assumed_speed(config)
+            step_seconds = flops / units / speed
+            if self.gpu:
+                step_seconds += SECONDS_PER_PARAMETER * count_parameters(config.model)
+            basis = f"arithmetic, at {assumption}"
+        return Forecast(PYTHON_START_SECONDS + other_seconds + steps * step_seconds, basis)
 
     def _assumed_speed(self, config: Config) -> tuple[float, str]:
         if not self.gpu:
             may_use_bf16 = config.train.precision in ("auto", "bf16")
             speed = CORE_FLOPS[fastest_precision([Schedule.of(config)]) if may_use_bf16 else "fp32"]
             return speed, f"an assumed {speed / 1e9:.0f} GFLOP/s for each core"
-        if peak := peak_flops(self.gpu):
+        peak = peak_flops(self.gpu)
+        if peak:
             mfu = A100_MFU if "A100" in self.gpu else OTHER_MFU
             return mfu * peak, f"an assumed {mfu:.0%} of the GPU's peak"
         return UNKNOWN_GPU_FLOPS, f"an assumed {UNKNOWN_GPU_FLOPS / 1e12:.0f} TFLOP/s"
@@ -99,7 +112,7 @@ def _thread_counts() -> range:
 def cost_fields(
     seconds: list[float], where: str, basis: str, gpus: int, price: float | None
 ) -> dict[str, str]:
-    """`seconds` holds one time, or the least and the most."""
+    """The Time and Cost rows of a dry run. `seconds` is one time, or the shortest and longest."""
     times = dict.fromkeys(console.hours(s) if s else "0" for s in seconds)
     fields = {"Time": f"{' to '.join(times)} hours on {where}" + (f" ({basis})" if basis else "")}
     if price is not None:

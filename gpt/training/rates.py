@@ -1,4 +1,4 @@
-"""The speeds that runs and benchmarks have had on this machine, kept for estimates."""
+"""Remember the speed of runs and benchmarks on this machine, for --dry-run's estimates."""
 
 import hashlib
 import json
@@ -25,16 +25,15 @@ class Rate(BaseModel):
     device: str
     ranks: int
     step: str
-    """Equal for configs whose steps do the same work."""
+    """A hash that is equal for configs whose steps do the same work."""
     flops_per_step: int
     seconds_per_step: float
     other_seconds: float | None
-    """Starting, compiling, validating, saving and testing. A benchmark has none."""
+    """The time spent starting, compiling, validating, saving and testing. None for a benchmark."""
 
 
 def step_key(config: Config) -> str:
-    work = [config.model.model_dump(), config.train.model_dump(include=STEP_KEYS)]
-    return _digest(work)
+    return _digest([config.model.model_dump(), config.train.model_dump(include=STEP_KEYS)])
 
 
 def flops_per_step(config: Config) -> int:
@@ -48,7 +47,7 @@ def remember_rate(
     tokens_per_second: Sequence[float],
     wall_seconds: float | None = None,
 ) -> None:
-    """`wall_seconds` is a run's whole time, in which it took one step at each of these rates."""
+    """A run gives the speed of each of its steps, and its total time as `wall_seconds`."""
     if wall_seconds is not None and len(tokens_per_second) < FEWEST_STEPS:
         return
     tokens = config.train.batch_size * config.model.context_length
@@ -62,7 +61,7 @@ def remember_rate(
         other_seconds=wall_seconds and max(0, wall_seconds - step * len(tokens_per_second)),
     )
     path = files.cache_folder() / "rates" / _digest([device, ranks, rate.step])
-    with suppress(UserError, OSError):  # an estimate is not worth a run
+    with suppress(UserError, OSError):  # a run must not fail because the cache is not writable
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_whole(path, rate.model_dump_json())
 

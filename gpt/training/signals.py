@@ -1,4 +1,4 @@
-"""Notice a request to stop, and leave acting on it to the next step boundary."""
+"""Notice a request to stop, such as Ctrl-C, so that the run can save between two steps."""
 
 import os
 import select
@@ -19,9 +19,9 @@ _received: list[int] = []
 
 @contextmanager
 def outliving_the_terminal() -> Iterator[None]:
-    """A hang-up, such as a dropped SSH connection, is no request to stop.
+    """Keep running after a hang-up, such as a dropped SSH connection.
 
-    HUP is ignored and not handled, so that compilers and a study's runs inherit that. Under
+    HUP is ignored rather than handled, so that compilers and a study's runs inherit that. Under
     torchrun it is left alone: a torchrun that passes HUP on kills its ranks 30 seconds later.
     """
     earlier = signal.getsignal(signal.SIGHUP)
@@ -41,7 +41,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+    if threading.current_thread() is not threading.main_thread():  # only it can handle signals
         numbers = []
     earlier = {n: signal.signal(n, lambda number, _: _received.append(number)) for n in numbers}
     try:
@@ -65,8 +65,8 @@ def _is_under_torchrun() -> bool:
 
 
 def _is_orphaned() -> bool:
-    """A run would outlive a killed torchrun or study, and keep the GPUs and the folder."""
+    """Whether the torchrun or the study that started this run has died. The run then stops too."""
     if _is_under_torchrun() and os.getppid() != _FIRST_PARENT:
         return True
-    # A study holds the other end of its runs' stdin, through torchrun too, and writes nothing.
+    # A study never writes to its runs' stdin, so that only becomes readable when the study dies.
     return SIDE_BY_SIDE in os.environ and bool(select.select([0], [], [], 0)[0])

@@ -1,4 +1,4 @@
-"""torch's global settings, which a call from Python neither depends on nor changes."""
+"""Keep `gpt.train` and its siblings from depending on torch's global settings or changing them."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from gpt.training.devices.host_memory import HUGE_PAGES, stop_keeping_freed_memo
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """Inside, they are a new process's. Afterwards they are the caller's again."""
+    """Run the block with torch's default settings, and restore the caller's afterwards."""
     backends: Any = torch.backends
     attributes = [
         (backends.cuda.matmul, "fp32_precision"),
@@ -22,11 +22,11 @@ def own_settings() -> Iterator[None]:
         (backends.cudnn.rnn, "fp32_precision"),
         (torch.utils.deterministic, "fill_uninitialized_memory"),
     ]
-    with ExitStack() as stack:  # which undoes in reverse
+    with ExitStack() as stack:  # its callbacks run in reverse order
         for owner, name in attributes:
             stack.callback(setattr, owner, name, getattr(owner, name))
         precision = "highest"
-        with suppress(RuntimeError):  # if the caller has used only the newer switches above
+        with suppress(RuntimeError):  # torch raises it if the caller has set `fp32_precision`
             precision = torch.get_float32_matmul_precision()
         stack.callback(torch.set_float32_matmul_precision, precision)
         with suppress(RuntimeError):

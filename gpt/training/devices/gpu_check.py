@@ -1,4 +1,4 @@
-"""Find out, before a paid run, whether a machine's GPUs can multiply, compile and talk."""
+"""`gptlab gpus`: check that the GPUs can run matmuls, compiled kernels and an all-reduce."""
 
 import multiprocessing
 import os
@@ -50,21 +50,24 @@ def _on_every_gpu(check: Callable[..., Finding], count: int, *args: int) -> list
         outcomes = [processes.submit(check, index, count, *args) for index in range(count)]
         try:
             return [outcome.result() for outcome in outcomes]
-        except BrokenExecutor:  # which is how NCCL ends a collective that hangs
+        except BrokenExecutor:  # NCCL kills the process when a collective hangs
             return [
                 Finding("A check's process died. Rerun with NCCL_DEBUG=INFO to see why.", False)
             ]
 
 
 def _check_alone(index: int, count: int) -> Finding:
-    task, remedy = "multiply matrices", "Check nvidia-smi, and reboot or replace the machine."
+    task = "multiply matrices"
+    remedy = "Check nvidia-smi, and reboot or replace the machine."
     try:
         device = open_device(CONFIG, index)
         ones = torch.ones(256, 256, device=device.target, dtype=device.dtype)
         _expect(ones @ ones, 256)
 
-        task, remedy = "run a Triton kernel", "Until that is mended, runs are eager and slower."
-        if obstacle := compile_obstacle(device.target):
+        task = "run a Triton kernel"
+        remedy = "Until that is fixed, runs are not compiled, and so are slower."
+        obstacle = compile_obstacle(device.target)
+        if obstacle:
             raise RuntimeError(obstacle)
         _expect(torch.compile(lambda x: (2 * x).sum(1), fullgraph=True)(ones), 512)
     except RuntimeError as error:
