@@ -64,18 +64,19 @@ def test_the_functions_give_what_the_commands_do():
     assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_they_do_in_half_precision_too_even_inside_the_callers_autocast(precision, is_nested):
-    train("command", train__precision=precision).ok()
-    with torch.autocast("cpu") if is_nested else nullcontext():
-        result = gpt.train("tiny", "datasets", overrides={"train.precision": precision})
-        assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
-        assert torch.is_autocast_enabled("cpu") == is_nested
-    assert_same_run("runs/tiny", "command")
+def test_they_do_in_half_precision_too_even_inside_the_callers_autocast(precision):
+    train("command", train__precision=precision, train__tokens=640).ok()
+    overrides = {"train.precision": precision, "train.tokens": 640}
+    for folder, is_nested in (("plain", False), ("nested", True)):
+        with torch.autocast("cpu") if is_nested else nullcontext():
+            result = gpt.train("tiny", "datasets", run_dir=folder, overrides=overrides)
+            assert gpt.evaluate(folder, "datasets/tiny").test_loss == result.test_loss
+            assert torch.is_autocast_enabled("cpu") == is_nested
+        assert_same_run(folder, "command")
 
 
-def test_they_raise():
+def test_they_raise_where_a_command_prints_a_message():
     with pytest.raises(gpt.UserError, match=r"Did you mean train\.seed"):
         gpt.train("tiny", "datasets", overrides={"train.sed": 1})
     with pytest.raises(gpt.UserError, match="neither a folder"):
@@ -127,7 +128,7 @@ def test_they_neither_change_global_settings_nor_depend_on_them(started, monkeyp
 
 def test_calls_from_several_threads_give_what_they_give_one_after_another():
     def losses(folder, seed):
-        overrides = {"train.seed": seed, "model.drop_rate": 0.1}
+        overrides = {"train.seed": seed, "model.drop_rate": 0.1, "train.tokens": 1280}
         result = gpt.train("tiny", "datasets", run_dir=f"{folder}/{seed}", overrides=overrides)
         return result.test_loss, gpt.evaluate(f"{folder}/{seed}", "datasets/tiny").test_loss
 

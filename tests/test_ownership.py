@@ -49,16 +49,19 @@ COMMANDS = {
 
 
 @pytest.fixture
-def inputs(started):
-    """A run and a study file."""
-    Path("s.yaml").write_text("base: tiny\nseeds: [1]\nbaseline: a\narms: {a: {}, b: {}}")
-    train("run").ok()
+def inputs(started, name):
+    """What the command `name` reads: a short run, or a study of short runs."""
+    study = "base: tiny\nseeds: [1]\nbaseline: a\narms: {a: {}, b: {}}\nset: {train.tokens: 256}"
+    Path("s.yaml").write_text(study)
+    if "run" in COMMANDS[name][0]:
+        train("run", train__tokens=256).ok()
 
 
 def plausible(name, rng):
     """What another program, or a user, might have put in a file of this name."""
     if name.endswith(".png"):
-        Figure((1, 1)).savefig(picture := io.BytesIO())
+        picture = io.BytesIO()
+        Figure((1, 1)).savefig(picture)
         return picture.getvalue()
     alike = [b'{"step": 1, "loss": 2.5}\n', b"model:\n  n_layers: 2\n", b"# Notes\n"]
     return rng.choice([*alike, rng.randbytes(99)])
@@ -68,8 +71,8 @@ def assert_strays_survive(command, names, rng):
     strays = {}
     for path in (Path(os.path.normpath(f"out/{name}")) for name in names):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content := plausible(path.name, rng))
-        strays[path] = content
+        strays[path] = plausible(path.name, rng)
+        path.write_bytes(strays[path])
     result = gptlab(*command, "out")
     assert {path: path.read_bytes() for path in strays} == strays
     return result if result.status == 0 else result.refused()
@@ -78,15 +81,18 @@ def assert_strays_survive(command, names, rng):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_stray_byte_survives(name, inputs):
     """Each of our names alone, and then seeded mixes, in a new folder or among our own output."""
-    (command, names), rng = COMMANDS[name], random.Random(name)
-    gptlab(*command, "ours").ok()
+    command, names = COMMANDS[name]
+    rng = random.Random(name)
+    # A run rewrites its own folder only as it goes on, which the tests of resuming cover.
+    can_overwrite = "--overwrite" in command
+    if can_overwrite:
+        gptlab(*command, "ours").ok()
     mixes = [rng.sample([*names, "notes.txt", ".git/HEAD", "a/b"], 3) for _ in range(6)]
     statuses = set()
     for strays in [*([name] for name in names), [".git/HEAD"], *mixes]:
         for path in Path().glob("*out*"):
             shutil.rmtree(path)
-        # A run rewrites its own folder only as it goes on, which the tests of resuming cover.
-        if name in ("export", "prepare") and rng.random() < 0.5:
+        if can_overwrite and rng.random() < 0.5:
             shutil.copytree("ours", "out")
         statuses.add(assert_strays_survive(command, strays, rng).status)
     assert statuses == {0, 2}
@@ -110,7 +116,7 @@ def test_a_command_replaces_its_own_output_in_a_folder_that_stays_itself(name, i
 
 
 def test_a_copy_of_a_runs_config_does_not_make_a_project_a_run():
-    train("run").ok()
+    train("run", train__tokens=256).ok()
     Path("config.yaml").write_text(Path("run/config.yaml").read_text() + "# my notes\n")
     Path("report.md").write_text("my report")
     for _ in range(2):
@@ -121,7 +127,7 @@ def test_a_copy_of_a_runs_config_does_not_make_a_project_a_run():
 
 
 def test_a_picture_that_took_the_place_of_ours_is_kept():
-    train("run").ok()
+    train("run", train__tokens=256).ok()
     gptlab("report", "run").ok()
     Path("comparison/loss-by-time.png").write_bytes(plausible("mine.png", None))
     gptlab("report", "run").refused("loss-by-time.png")

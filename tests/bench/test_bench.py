@@ -85,7 +85,7 @@ def against_the_peer(*options):
     return strict_json(gptlab("bench", "tiny", "--vs=transformers", "--json", *options).ok().out)
 
 
-def test_sides_take_turns_and_the_faster_peer_is_the_yardstick(order):
+def test_the_rows_take_turns_and_ours_is_compared_with_the_faster_peer(order):
     result = against_the_peer("--seconds=12")
     sides, rows = ["ours", "eager", "compiled"], result["rows"]
     assert order == (sides + (sides + sides[::-1]) * 3) * 2
@@ -156,8 +156,18 @@ def test_a_sweep_finds_the_fastest_that_fits(order):
     out = gptlab("bench", "tiny", "--set=train.seed=0", "--sweep=train.microbatch_size").ok().out
     assert "train.microbatch_size=8: Out of memory" in out
     assert "Fastest: train.microbatch_size=4" in out
-    gptlab("bench", "tiny", "--sweep=train.seed").refused("needs its values")
+    for without_values in ("train.seed", "train.seed=,"):
+        gptlab("bench", "tiny", "--sweep", without_values).refused("needs its values")
     gptlab("bench", "tiny", "--sweep=model.norm_type=rms").refused("model.norm_type")
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [("train.compile", {"false", "true"}), ("train.optimizer", {"adamw", "muon"})],
+)
+def test_a_sweep_over_a_choice_needs_no_list(order, key, values):
+    rows = strict_json(gptlab("bench", "tiny", "--sweep", key, "--json").ok().out)["rows"]
+    assert {row["settings"][0] for row in rows} >= {f"{key}={value}" for value in values}
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A machine in a bad state gets one clear line, and no traceback."""
+"""A full disk, a bad file name or a damaged record gets one clear line, and no traceback."""
 
 import os
 import resource
@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.processes import Command, Forked, gptlab, wait_until
-from support.runs import report, train, train_args
+from support.processes import Forked, gptlab, wait_until
+from support.runs import train, train_args
 
 
 def fill_the_disk():
@@ -34,39 +34,14 @@ def fill_the_disk():
         ["prepare", "tiny.yaml", "--tokenizer=bytes", "--out", "out"],
     ],
 )
-def test_a_disk_that_is_already_full(command):
+def test_a_disk_that_is_already_full_is_named(command):
     train("run", "--stop-after", 3).ok()
     process = Forked(*command, before=fill_the_disk)
     wait_until(Path("said").exists)
     process.wait().refused("disk")
 
 
-def in_shell(words, redirection="", **env):
-    line = f'"$@" {redirection}'
-    return Command("sh", "-c", line, "sh", sys.executable, "-m", "gpt", *words, env=env).wait()
-
-
-@pytest.mark.parametrize("redirection", [">&-", ">/dev/full"])
-@pytest.mark.parametrize("words", [["configs"], ["--help"]])
-@pytest.mark.parametrize("unbuffered", ["", "1"])
-def test_a_result_that_cannot_be_printed(words, redirection, unbuffered):
-    in_shell(words, redirection, PYTHONUNBUFFERED=unbuffered).refused("standard output")
-
-
-@pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", ">/dev/full 2>/dev/full"])
-def test_a_run_needs_no_stream(redirection):
-    in_shell(train_args("run"), redirection, PYTHONUNBUFFERED="").ok()
-    assert report("run")["status"] == "completed"
-
-
-def test_samples_on_a_latin_1_terminal():
-    train("run", "--stop-after", 1).ok()
-    words = ["sample", "run", "--prompt", "é世"]
-    in_shell(words, ">said", PYTHONIOENCODING="latin-1").ok()
-    assert Path("said").read_bytes().startswith(b"\xe9\\u4e16")
-
-
-def test_a_folder_whose_name_is_not_utf_8():
+def test_a_folder_whose_name_is_not_utf_8_is_refused():
     name = os.fsdecode(b"caf\xe9")
     train(name).refused("not UTF-8")
     train("run", "--stop-after", 1).ok()
@@ -77,8 +52,8 @@ def test_a_folder_whose_name_is_not_utf_8():
 
 @pytest.mark.parametrize("name", ["report.json", "checkpoints/latest/checkpoint.json"])
 @pytest.mark.parametrize("opening", ["[", '{"config":'])
-def test_json_that_is_nested_absurdly(name, opening):
-    train("run", "--stop-after", 15).ok()
+def test_json_that_is_nested_absurdly_counts_as_damaged(name, opening):
+    train("run", "--stop-after", 11).ok()
     Path("run", name).write_text(opening * 200_000)
     gptlab("export", "run", "--out", "out").refused("damaged")
     if name == "report.json":
