@@ -57,6 +57,9 @@ def _is_like_text(ids: Tokens) -> bool:
 def _are_bytes(ids: Tokens) -> bool:
     """Whether they are UTF-8 with few control characters."""
     text = load_tokenizer("bytes").to_bytes(ids).decode(errors="replace")
+    # ByT5 adds 3 to each byte. Its ids are mostly printable too, but each space reads as "#".
+    if " " not in text and "\n" not in text and text.count("#") > 0.02 * len(text):
+        return False
     unprintable = sum(c == "\ufffd" or (c < " " and c not in "\t\n\r") for c in text)
     return unprintable <= MAX_UNPRINTABLE_SHARE * len(text)
 

@@ -85,3 +85,9 @@ def test_a_models_added_tokens_may_be_in_its_data():
 def test_made_up_ids_with_the_frequencies_of_words_pass():
     ids = np.random.default_rng(0).zipf(1.3, 20_000) % 257
     assert check_plausible(Path(), ids.astype(np.uint16), "bytes") is None
+
+
+@pytest.mark.parametrize("text", [TEXT, RUSSIAN], ids=["English", "Russian"])
+def test_bytes_shifted_by_three_as_in_byt5_are_refused(text):
+    ids = np.array(list(text.encode())) + 3
+    convert(ids, "bytes").refused("do not read as text")
