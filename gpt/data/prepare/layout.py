@@ -1,8 +1,8 @@
-"""Which files of a folder or an archive are the text: not pictures, a card, or the other splits."""
+"""Choose the files to read in a folder or an archive: no pictures, metadata or other splits."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 
 from gpt import files
@@ -10,28 +10,26 @@ from gpt.console import say
 from gpt.data.dataset_folder import RECORD_FILE
 from gpt.data.prepare.documents import ReadOptions
 from gpt.data.prepare.readers import READERS
-from gpt.data.prepare.readers.archives import ARCHIVES
 from gpt.data.prepare.readers.file import format_of
-from gpt.errors import UserError, first_line, suggest
+from gpt.data.prepare.split_names import DATA_FORMATS, choose_split, splits_by_name, splits_by_stem
+from gpt.errors import UserError, first_line
+
+Sizes = Mapping[PurePath, int]
+"""The size of each text file, by its path inside a folder or an archive."""
 
 TOKEN_FORMATS = ("bin", "npy", "safetensors")
 NOT_TEXT = re.compile(
     r"png|jpe?g|gif|webp|ico|heic|bmp|tiff?|pdf|docx?|xlsx?|pptx?|od[tsp]|epub|7z|rar|mp[34]|mov|wav"
     rf"|ttf|woff2?|pyc|so|db|pt|pkl|{'|'.join(TOKEN_FORMATS)}"
 )
+METADATA = re.compile(r"dataset_(infos?|dict)\.json")
 ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|citation|changelog)(\.\w+)?|(dataset_(infos?|dict)|state)\.json", re.I
+    r"(readme|licen[cs]e|citation|changelog)(\.\w+)?|(state|tokenizer|vocab)\.json"
+    rf"|(vocab|merges)\.txt|{METADATA.pattern}",
+    re.IGNORECASE,
 )
 LOADING_SCRIPT = re.compile(rb"^class \w+\(\s*(datasets\.)?\w+BasedBuilder\s*\)", re.MULTILINE)
-
-# The Hub's rules: a shard's name, or else one of these words in a folder's or a file's name.
-SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-CAMEL_CASE_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "dev", "val"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
+STRAY_BYTES = 2**16  # scripts and notes may have this size even beside smaller splits
 
 
 def is_text(path: PurePath) -> bool:
@@ -42,34 +40,41 @@ def is_hidden(path: PurePath) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
 
 
-def declared_files(folder: Path, options: ReadOptions) -> list[Path] | None:
-    """Those of the split, where `save_to_disk` or the dataset's card says which they are."""
-    if splits := files.peek_json(folder / "dataset_dict.json").get("splits"):
-        folder /= _choose(options.split, splits, folder)
-    if saved := files.peek_json(folder / "state.json").get("_data_files"):
-        refuse_split(None if splits else options.split, folder)
-        return [folder / entry["filename"] for entry in saved]
+def saved_files(folder: Path, split: str | None) -> list[Path]:
+    """The files of the split, if `save_to_disk` of the `datasets` library wrote the folder."""
+    splits = files.peek_json(folder / "dataset_dict.json").get("splits")
+    if splits:
+        folder /= choose_split(split, splits, folder)
+    entries = files.peek_json(folder / "state.json").get("_data_files") or []
+    if entries and not splits:
+        refuse_split(split, folder)
+    return [folder / entry["filename"] for entry in entries]
+
+
+def card_files(folder: Path, options: ReadOptions) -> list[Path]:
+    """The files of the split, if the dataset's card lists them under `configs`."""
     card = files.head(folder / "README.md", 2**22).replace(b"\r\n", b"\n")
     if not card.startswith(b"---\n") or b"\nconfigs:" not in card.partition(b"\n---")[0]:
-        return None
+        return []
 
     import datasets
 
     try:
-        listed = datasets.load_dataset_builder(str(folder.resolve()), options.subset).config
+        config = datasets.load_dataset_builder(str(folder.resolve()), options.subset).config
     except Exception as error:  # `datasets` has no common base for its errors
         raise UserError(
             f"The card of {folder} does not lead to its files ({first_line(error)}). Choose with "
             "--subset, or name the files themselves."
         ) from error
-    by_split = {str(split): paths for split, paths in listed.data_files.items()}
-    return list(map(Path, by_split[_choose(options.split, list(by_split), folder)]))
+    by_split = {str(split): paths for split, paths in config.data_files.items()}
+    split = choose_split(options.split, list(by_split), folder)
+    return [Path(path) for path in by_split[split]]
 
 
-def without_scripts(folder: Path, paths: list[Path]) -> list[Path]:
+def without_loading_scripts(folder: Path, paths: list[Path]) -> list[Path]:
     """A dataset's loading script is neither run nor trained on."""
-    near = (path for path in paths if path.parent == folder and path.suffix == ".py")
-    scripts = [path for path in near if LOADING_SCRIPT.search(files.head(path))]
+    python_files = (path for path in paths if path.parent == folder and path.suffix == ".py")
+    scripts = [path for path in python_files if LOADING_SCRIPT.search(files.head(path))]
     rest = [path for path in paths if path not in scripts]
     if scripts and all(ABOUT_THE_DATA.fullmatch(p.name) or p.suffix == ".py" for p in rest):
         raise UserError(
@@ -79,13 +84,14 @@ def without_scripts(folder: Path, paths: list[Path]) -> list[Path]:
     return rest
 
 
-def data_files(sizes: Mapping[PurePath, int], where: Path, split: str | None) -> list[PurePath]:
-    """Of text files by their paths inside a folder or an archive. Of mere notes, that is all."""
-    kept, has_splits = _without_others(sizes, where, split)
+def data_files(sizes: Sizes, where: Path, split: str | None) -> list[PurePath]:
+    """Choose by the files' names: one split of each dataset, and all of any other text."""
+    kept, has_splits = _choose_files(sizes, where, split)
     if not has_splits:
         refuse_split(split, where)
-    if left_out := sorted(sizes.keys() - set(kept)):
-        why = "of another split, or about the data" if has_splits else "about the data"
+    left_out = sorted(sizes.keys() - set(kept))
+    if left_out:
+        why = "not part of the split" if has_splits else "about the data"
         examples = ", ".join(map(str, left_out[:3]))
         say(f"Files of {where} left out as {why}: {len(left_out)}, such as {examples}")
     return sorted(kept)
@@ -96,65 +102,85 @@ def refuse_split(split: str | None, where: Path) -> None:
         raise UserError(f"{where} has no splits. Drop --split, or name the files themselves.")
 
 
-def _without_others(
-    sizes: Mapping[PurePath, int], where: Path, split: str | None
-) -> tuple[list[PurePath], bool]:
-    """The flag says whether it is a dataset with splits, or holds one."""
+def _choose_files(sizes: Sizes, where: Path, split: str | None) -> tuple[list[PurePath], bool]:
+    """Also returns whether this folder, or one inside it, is a dataset with splits."""
     data = {path: size for path, size in sizes.items() if not ABOUT_THE_DATA.fullmatch(path.name)}
-    splits = _splits_of(data)
+    splits = splits_by_name(data)
     names = list(dict.fromkeys(splits.values()))
-    are_records = all(format_of(path) in READERS for path in splits)
-    # Beside records there may be a script or two, but a text file is never left out on a guess.
-    others = [path for path in data if path not in splits]
-    is_stray = all(path.suffix == ".py" or len(path.parts) == 1 for path in others) and are_records
-    is_all = not others or (
-        is_stray and sum(map(data.__getitem__, others)) < sum(data.values()) / 2
-    )
-    if splits and is_all and (split or len(names) > 1 or (are_records and len(data) < len(sizes))):
-        name = _choose(split, names, where)
-        return [path for path in splits if splits[path] == name], True
+    if splits:
+        is_described_table = len(data) < len(sizes) and _are_records(splits)
+        wants_one_split = split or len(names) > 1 or is_described_table
+        if wants_one_split and _only_strays_beside(splits, data):
+            return _files_of(choose_split(split, names, where), splits), True
+        doubtful = _doubtful_file(splits, data)
+        if doubtful and split:
+            return _files_of(choose_split(split, names, where), splits), True
+        if doubtful:
+            raise UserError(
+                f"{where} has a train split, and also {doubtful}, which may hold text that must "
+                "not be trained on. Add --split train to read only that split. To read more, name "
+                f"the files, or the glob '{where}/*' for all of them."
+            )
 
-    is_data = data and all(format_of(path) in READERS for path in data)
-    kept, has_splits, folders = [], False, defaultdict[str, dict[PurePath, int]](dict)
-    for path, size in (data if is_data else sizes).items():
-        if len(path.parts) == 1:
-            kept.append(path)
-        else:
+    # Among plain text, a README is just one more text. Among records it describes them.
+    candidates = data if data and _are_records(data) else sizes
+    kept = []
+    folders = defaultdict[str, dict[PurePath, int]](dict)
+    for path, size in candidates.items():
+        if len(path.parts) > 1:
             folders[path.parts[0]][PurePath(*path.parts[1:])] = size
+        elif not METADATA.fullmatch(path.name):
+            kept.append(path)
+    has_splits = False
     for folder, inside in folders.items():
-        found, is_split = _without_others(inside, where / folder, split)
+        found, is_dataset = _choose_files(inside, where / folder, split)
         kept += [folder / path for path in found]
-        has_splits |= is_split
+        has_splits |= is_dataset
     return kept, has_splits
 
 
-def _splits_of(paths: Iterable[PurePath]) -> dict[PurePath, str]:
-    """The split of each file whose name tells one."""
-    formats = (*READERS, *ARCHIVES, "txt", "raw", "tokens", "")
-    names = {path: path.as_posix().lower() for path in paths if format_of(path) in formats}
-    # Within a longer word, a split counts only beside its twin: wikitest.txt beside wikitrain.txt.
-    twins, present = dict[str, str](), set(names.values())
-    for name in (name for name in present if "train" in name):
-        for word, split in SPLIT_WORDS.items():
-            if split != "train" and name.replace("train", word) in present:
-                twins |= {name: "train", name.replace("train", word): split}
-    splits = {path: _split_of(path) or twins.get(name) for path, name in names.items()}
-    return {path: split for path, split in splits.items() if split}
+def _only_strays_beside(splits: Mapping[PurePath, str], data: Sizes) -> bool:
+    """Whether the files that belong to no split are small, and safe to leave out."""
+    others = [path for path in data if path not in splits]
+    if not others:
+        return True
+    names = set(splits.values())
+    limit = max(sum(data[path] for path in splits), STRAY_BYTES if len(names) > 1 else 0)
+    if sum(data[path] for path in others) >= limit:
+        return False
+    if _has_matching_names(splits):
+        return True
+    if _are_records(splits):
+        return all(len(path.parts) == 1 or _is_support_file(path) for path in others)
+    # These may be notes such as train-journey.txt and blood-test.txt, so no other text may go.
+    return "train" in names and all(map(_is_support_file, others))
 
 
-def _split_of(path: PurePath) -> str | None:
-    if path.parent.name == "data" and (shard := SHARD.match(path.name)):
-        return shard[1]
-    spaced = path.with_name(CAMEL_CASE_BREAK.sub(" ", path.name))
-    words = re.split(r"[-._ /0-9]+|set\b", spaced.as_posix().lower())
-    return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
+def _doubtful_file(splits: Mapping[PurePath, str], data: Sizes) -> PurePath | None:
+    """A file beside a train split that could be more training text, or could be held out."""
+    others = [path for path in data if path not in splits]
+    if _has_matching_names(splits):
+        return max(others, key=lambda path: data[path], default=None)
+    by_stem = splits_by_stem(splits)
+    names = {name for group in by_stem.values() for name in group}
+    looks_split = "train" in by_stem.get("", ()) or ("train" in names and len(names) > 1)
+    if looks_split and sum(data[path] for path in others) <= sum(data.values()) / 2:
+        return next((path for path in others if format_of(path) in DATA_FORMATS), None)
+    return None
 
 
-def _choose(asked: str | None, splits: list[str], where: object) -> str:
-    name = asked or "train"
-    if found := next((n for n in (name, SPLIT_WORDS.get(name.lower())) if n in splits), None):
-        return found
-    raise UserError(
-        f"{where} has no split {name}. For all its files, name the glob '{where}/*'. Or name a "
-        f"split with --split. {suggest(name, splits)}"
-    )
+def _has_matching_names(splits: Mapping[PurePath, str]) -> bool:
+    """Whether the train split and another one are named alike, as train.txt and test.txt are."""
+    return any("train" in group and len(group) > 1 for group in splits_by_stem(splits).values())
+
+
+def _is_support_file(path: PurePath) -> bool:
+    return path.suffix in (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".log", ".md5")
+
+
+def _are_records(paths: Mapping[PurePath, object]) -> bool:
+    return all(format_of(path) in READERS for path in paths)
+
+
+def _files_of(split: str, splits: Mapping[PurePath, str]) -> list[PurePath]:
+    return [path for path in splits if splits[path] == split]

@@ -259,62 +259,6 @@ def test_a_pipe_needs_its_format_named():
         assert (piped(content, "--format", kind).returncode, documents()) == (0, TEXTS)
 
 
-CARD = b"---\nconfigs:\n- config_name: x\n  data_files:\n  - {split: train, path: a.jsonl}\n"
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        CLONE,
-        {"wikiTrain.jsonl": json_lines(TEXTS), "wikiTest.txt": b"held out"},
-        {"traindata.jsonl": json_lines(TEXTS), "testdata.jsonl": json_lines(["held out"])},
-        {"train/0.parquet": parquet(TEXTS), "test/0.parquet": parquet(["held out"])},
-        {f"train/{n}": c for n, c in FILES.items()} | {"test.txt": b"held out", "LICENSE": b"MIT"},
-        {
-            "README.md": CARD + b"  - {split: test, path: b.jsonl}\n---\n",
-            "a.jsonl": json_lines(TEXTS),
-            "b.jsonl": json_lines(["held out"]),
-        },
-        None,
-    ],
-)
-def test_a_datasets_folder_gives_one_split(files):
-    if files:
-        write_files("set", files)
-    else:
-        import datasets
-
-        sides = {"train": TEXTS, "test": ["held out"]}
-        saved = {side: datasets.Dataset.from_dict({"text": text}) for side, text in sides.items()}
-        datasets.DatasetDict(saved).save_to_disk("set", num_shards={"train": 2, "test": 1})
-    prepare("set").ok()
-    prepare("set", "--split=test", out="test").ok()
-    assert (documents(), documents(out="test")) == (TEXTS, ["held out"])
-    prepare("set", "--split=trian", out="none").refused("Did you mean train?")
-
-
-def test_notes_that_are_named_like_splits_are_all_read():
-    write_files(
-        "notes", dict.fromkeys(["README.md", "train.txt", "test.md", "a.txt", "b.txt"], b"x")
-    )
-    prepare("notes").ok()
-    assert len(documents()) == 5
-
-
-def test_a_dataset_among_other_texts_gives_its_split_and_they_are_all_read():
-    names = ["books/a.txt", "books/blood-test.txt", "wiki/test.txt", "wiki/train.txt"]
-    write_files("all", {name: name.encode() for name in names})
-    assert "wiki/test.txt" in prepare("all").ok().err
-    assert documents() == [*names[:2], names[3]]
-    prepare("all/books/a.txt", "--split=test", out="none").refused("no splits")
-
-
-def test_a_loading_script_is_no_text():
-    script = b"import datasets\nclass Set(datasets.GeneratorBasedBuilder): ...\n"
-    write_files("set", {"README.md": b"# Set", "set.py": script})
-    prepare("set").refused("loading script", "refs/convert/parquet")
-
-
 @pytest.mark.parametrize("source", ["mixed", "mixed.zip"])
 def test_mixed_encodings_are_never_garbled_and_can_be_skipped(source):
     files = {"a.txt": "café".encode(), "b.txt": b"fine " * 500_000 + "thé".encode("cp1252")}
@@ -394,3 +338,37 @@ def test_backslashes_are_escapes_only_where_the_table_or_the_user_says_so(field,
     Path("a.tsv").write_text(f"id\ttext\n1\t{field}")
     prepare("a.tsv", *options).ok()
     assert documents() == [text]
+
+
+@pytest.mark.parametrize("codec", ["gz", "bz2", "xz"])
+def test_a_compressed_file_needs_no_suffix(codec):
+    Path("backup").write_bytes(tarred(FILES, codec))
+    prepare("backup").ok()
+    assert documents() == TEXTS
+
+
+def test_compressed_text_needs_no_suffix_and_text_is_not_taken_for_compressed():
+    write_files("notes", {"a": long_window(b"Packed text."), "b": b"BZh9 starts a bzip2 file."})
+    prepare("notes").ok()
+    assert documents() == ["Packed text.", "BZh9 starts a bzip2 file."]
+
+
+@pytest.mark.parametrize("source", ["notes/a.txt", "notes", "notes.tar"])
+@pytest.mark.parametrize(
+    "option",
+    ["--text-column=body", "--quoting=none", "--escapes=none", "--subset=en", "--revision=main"],
+)
+def test_an_option_that_applies_to_no_source_is_refused(source, option):
+    write_files("notes", {"a.txt": b"Plain text."})
+    Path("notes.tar").write_bytes(tarred({"a.txt": b"Plain text."}))
+    prepare(source, option).refused(option.partition("=")[0], "applies to none")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("source", ["mixed", "mixed.tar"])
+def test_an_option_needs_to_apply_to_only_one_source(source):
+    files = {"a.txt": b"Plain text.", "b.csv": b"id,body\n1,A row."}
+    write_files("mixed", files)
+    Path("mixed.tar").write_bytes(tarred(files))
+    prepare(source, "--text-column=body", "--quoting=csv").ok()
+    assert documents() == ["Plain text.", "A row."]

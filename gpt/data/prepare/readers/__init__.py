@@ -21,9 +21,5 @@ READERS: dict[str, Callable[[File, ReadOptions], Iterator[Document]]] = {
 }
 
 
-def is_plain_text(file: File, options: ReadOptions) -> bool:
-    return (options.format or file.format) not in READERS
-
-
 def read_documents(file: File, options: ReadOptions) -> Iterator[Document]:
     return READERS.get(options.format or file.format, read_text)(file, options)

@@ -38,6 +38,13 @@ OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 TAR_CODECS = {".tgz": ".gz", ".tbz": ".bz2", ".tbz2": ".bz2", ".txz": ".xz", ".tzst": ".zst"}
 OPENERS |= {suffix: OPENERS[codec] for suffix, codec in TAR_CODECS.items()}
+# How a compressed file starts, for those that have no suffix.
+MAGIC_BYTES = {
+    b"\x1f\x8b\x08": ".gz",
+    **{b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)},
+    b"\xfd7zXZ\0": ".xz",
+    b"\x28\xb5\x2f\xfd": ".zst",
+}
 DAMAGE = (
     *(OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError),
     *(tarfile.TarError, zipfile.BadZipFile),
@@ -73,10 +80,14 @@ class File:
         """Decompressed. Damage that turns up in the block is reported as this file's."""
         try:
             with self.open_raw() as raw:
-                if raw.peek(len(LFS_STUB)).startswith(LFS_STUB):
+                head = raw.peek(len(LFS_STUB))
+                if head.startswith(LFS_STUB):
                     problem = f"{self} is a Git LFS stub, and not the data"
                     raise UnreadableError(problem, "Run `git lfs pull` in its repository")
-                opener = OPENERS.get(self.path.suffix.lower())
+                suffixes = (
+                    suffix for magic, suffix in MAGIC_BYTES.items() if head.startswith(magic)
+                )
+                opener = OPENERS.get(next(suffixes, self.path.suffix.lower()))
                 yield opener(raw) if opener else raw
         except DAMAGE as error:
             raise self.damaged(error) from error
@@ -133,7 +144,7 @@ class File:
     def _no_text(self, encoding: str, line: int, is_binary: bool) -> UnreadableError:
         problem = f"{self}, line {line}: not {encoding.upper()} text"
         if is_binary:
-            remedy = "Give a compressed or Parquet file its suffix, or try --encoding utf-16"
+            remedy = "Give a zip or Parquet file its suffix, or try --encoding utf-16"
             return UnreadableError(problem, f"{CONVERT_HINT} {remedy}")
         remedy = "Convert it, as with `iconv -f cp1252 -t utf-8`, or name its --encoding if no file"
         return UnreadableError(problem, f"{remedy} has another")

@@ -42,7 +42,7 @@ def has_separator(file: File, options: ReadOptions) -> bool:
     return any(number for number, _ in _numbered(chunks, options.separator or ""))
 
 
-def unused_separator(separator: str, where: object) -> UserError:
+def unused_separator(separator: str | None, where: object) -> UserError:
     return UserError(
         f"--separator {separator!r} divides nothing in {where}. It has to be a whole line of a "
         "text file, or a token such as <|endoftext|>. Check its spelling, or drop the option."
