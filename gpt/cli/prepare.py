@@ -1,4 +1,4 @@
-"""gptlab prepare and convert: the commands that make a dataset"""
+"""gptlab prepare and gptlab convert, the commands that make a dataset."""
 
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ overwrite_option = click.option(
 @click.option(
     "--validation-fraction",
     type=Number(0, 1, max_open=True),
-    help="The share of tokens to hold out. Default: 1%, or up to 10% of a small corpus.",
+    help="The fraction of tokens to hold out. Default: 1%, or up to 10% of a small corpus.",
 )
 @click.option("--max-tokens", type=Whole(1), help="Stop at the document that reaches this many.")
 @click.option("--workers", type=Whole(1, 1024), help="Tokenising threads. Default: one per core.")
@@ -78,12 +78,14 @@ def prepare(
 
 @click.command()
 @click.argument("stray", metavar="", nargs=-1)
-@click.option("--train", metavar="GLOB", multiple=True, required=True, help="Repeatable.")
-@click.option("--validation", metavar="GLOB", multiple=True, help="Left out, nothing is held out.")
+@click.option(
+    "--train", metavar="GLOB", multiple=True, required=True, help="Files to train on. Repeatable."
+)
+@click.option("--validation", metavar="GLOB", multiple=True, help="Files to hold out, if any.")
 @out_option
 @click.option("--tokenizer", type=TOKENIZER, help="What made the tokens. Default: gpt2.")
 @click.option(
-    "--trust-tokenizer", is_flag=True, help="Take ids that do not read as text in that tokenizer."
+    "--trust-tokenizer", is_flag=True, help="Accept ids even if they do not decode to text."
 )
 @overwrite_option
 def convert(

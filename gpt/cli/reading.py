@@ -29,17 +29,17 @@ OPTIONS = [
     single_option(
         "--format",
         type=click.Choice(FORMATS, case_sensitive=False),
-        help="Of every file. Default: by its suffix.",
+        help="Read every file in this format. By default, each file's suffix decides.",
     ),
     click.option(
         "--text-column",
         multiple=True,
         default=["text"],
         show_default=True,
-        help="In any letter case. Repeat it to join several columns.",
+        help="The column that holds the text. Repeat it to join several columns.",
     ),
-    single_option("--encoding", default=["utf-8"], show_default=True, help="Of every file."),
-    single_option("--separator", help="The line between a text file's documents. '' is none."),
+    single_option("--encoding", default=["utf-8"], show_default=True, help="The files' encoding."),
+    single_option("--separator", help="The line between a text file's documents, or '' for none."),
     single_option(
         "--quoting",
         type=click.Choice(["csv", "none"], case_sensitive=False),
@@ -50,21 +50,20 @@ OPTIONS = [
         type=click.Choice(["backslash", "none"], case_sensitive=False),
         help="Whether a table's backslashes are escapes, or are just text.",
     ),
-    click.option("--skip-unreadable", is_flag=True, help="List broken files, and go on."),
-    single_option("--subset", help="Of a dataset."),
-    single_option("--split", help="Of a dataset. Default: train."),
-    single_option("--revision", help="Of a Hub dataset."),
+    click.option("--skip-unreadable", is_flag=True, help="Leave out broken files, and list them."),
+    single_option("--subset", help="The subset of a dataset to read."),
+    single_option("--split", help="The split of a dataset to read. Default: train."),
+    single_option("--revision", help="The branch, tag or commit of a Hub dataset."),
 ]
 
 
 def read_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds them to a command, which gets them as `reading`."""
+    """Add these options to a command, which receives them together as `reading`."""
 
     @functools.wraps(command)
     def bundled(**given: Any) -> None:
-        reading = ReadOptions(
-            **{field.name: given.pop(field.name) for field in fields(ReadOptions)}
-        )
+        values = {field.name: given.pop(field.name) for field in fields(ReadOptions)}
+        reading = ReadOptions(**values)
         try:
             "a".encode(reading.encoding)
         except LookupError:
@@ -73,4 +72,7 @@ def read_options(command: Callable[..., None]) -> Callable[..., None]:
             raise UserError("--separator takes the text of one line, such as --- or <|endoftext|>.")
         command(reading=reading, **given)
 
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(OPTIONS), bundled)
+    decorated: Callable[..., None] = bundled
+    for option in reversed(OPTIONS):
+        decorated = option(decorated)
+    return decorated

@@ -14,26 +14,29 @@ from gpt.data.tokenizer import Tokenizer, load_tokenizer
 BUILTIN_DATASETS = {"builtin-bytes": "bytes", "builtin-gpt2": "gpt2"}
 
 # Long modules are split, so that both halves of the validation file are a fair sample.
-LINES_PER_DOCUMENT, HELD_OUT = 100, 0.04
+LINES_PER_DOCUMENT = 100
+VALIDATION_FRACTION = 0.04
 PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "multiprocessing", "xml")
 
 
 def prepare_builtin(tokenizer: str, folder: Path) -> None:
     say(f"Preparing {folder} from Python's own documentation and source")
-    write_fixed(_documents(), folder, load_tokenizer(tokenizer), HELD_OUT)
+    write_fixed(_documents(), folder, load_tokenizer(tokenizer), VALIDATION_FRACTION)
 
 
 def write_fixed(texts: list[str], folder: Path, tokenizer: Tokenizer, fraction: float) -> None:
-    """A split that never changes, unlike that of `prepare`.
+    """Write a dataset with a split that stays the same in every release, unlike that of `prepare`.
 
     Each machine makes the built-in datasets for itself, and a run needs the same tokens on all.
     """
     end = np.uint16(tokenizer.end_of_text)
     documents = [np.append(tokenizer.encode(text), end).tobytes() for text in texts if text.strip()]
-    groups, sizes = [zlib.crc32(document) % 2**20 for document in documents], Counter[int]()
+    groups = [zlib.crc32(document) % 2**20 for document in documents]
+    sizes = Counter[int]()
     for group, document in zip(groups, documents):
         sizes[group] += len(document)
-    held, room = set(), fraction * sizes.total()
+    held = set()
+    room = fraction * sizes.total()
     for group, size in sorted(sizes.items()):
         if size <= room:
             held.add(group)

@@ -1,4 +1,4 @@
-"""The checksum of every token in a file, which is read only when the file may have changed."""
+"""A cache of token files' checksums, so that a file is read again only if it may have changed."""
 
 import hashlib
 import os
@@ -11,10 +11,10 @@ from gpt.console import say, size
 from gpt.data.token_file import TokenFile
 from gpt.errors import UserError
 
-# A file's times move in ticks, so one that has only just changed could change again unseen.
-# These outlast a tick: of the kernel's clock, and of a file system that keeps whole seconds.
-SETTLING_SECONDS, COARSE_SETTLING_SECONDS = 0.03, 2.0
-QUIET_BYTES = 2**30
+# Timestamps have a limited resolution, so a second edit right after a first may not change them.
+SETTLING_SECONDS = 0.03
+COARSE_SETTLING_SECONDS = 2.0  # on a file system that keeps whole seconds
+QUIET_BYTES = 2**30  # a smaller file is read without a message
 
 
 def full_checksum(file: TokenFile) -> str:
@@ -35,7 +35,7 @@ def full_checksum(file: TokenFile) -> str:
 
 
 def settled_stat(path: Path) -> os.stat_result:
-    """The file's state, returned only once any further edit is sure to change it."""
+    """Stat the file, and then wait until any further edit is sure to change its timestamps."""
     stat = path.stat()
     has_fractions = stat.st_ctime_ns % 10**9 != 0
     time.sleep(SETTLING_SECONDS if has_fractions else COARSE_SETTLING_SECONDS)
@@ -43,14 +43,14 @@ def settled_stat(path: Path) -> os.stat_result:
 
 
 def remember(path: Path, stat: os.stat_result, checksum: str) -> None:
-    """`checksum` holds for as long as the file stays as `settled_stat` found it."""
+    """Cache `checksum` for as long as the file stays as `settled_stat` found it."""
     with suppress(UserError, OSError):
         _entry(path).parent.mkdir(parents=True, exist_ok=True)
         files.write_whole(_entry(path), _state(stat) + checksum)
 
 
 def publish_with_checksum(finished: Path, path: Path) -> None:
-    """Rename a file into place, and keep its checksum, though that moves its time of change."""
+    """Rename a file into place, and keep its cached checksum although that changes its ctime."""
     files.sync(finished)  # the slow part, during which an edit must still be seen
     before = finished.stat()
     checksum = _recall(finished, before)
@@ -75,5 +75,5 @@ def _entry(path: Path) -> Path:
 
 
 def _state(stat: os.stat_result) -> str:
-    # Unlike the time of modification, that of the last change cannot be set back.
+    # A program can set mtime back, but not ctime.
     return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} "

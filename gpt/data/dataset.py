@@ -1,6 +1,7 @@
-"""A run's dataset: fetch it if need be, open it, and refuse it if it cannot serve the config."""
+"""Fetch and open a run's datasets, and check that they suit its config."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -51,41 +52,48 @@ class TokenData:
 
 
 def role(side: str, number: int) -> str:
-    """The key of a file's fingerprint. `number` is its dataset's place in the mixture, from 0."""
+    """The key of a file's fingerprint, such as "train 2". `number` counts the datasets from 0."""
     return f"{side} {number + 1}" if number else side
 
 
 def open_dataset(
     config: Config, datasets: Path, tokens_needed: int, visits: Mapping[str, Sequence[ConsumedData]]
 ) -> TokenData:
-    """`visits` are by a training file's fingerprint."""
-    data, length = config.data, config.model.context_length
+    """`visits` says what earlier runs have read, by the fingerprint of the training file."""
+    data = config.data
     folders = {name: fetch(name, datasets) for name in [*data.weights, *data.test_sets]}
 
-    def opened(name: str, file: str) -> TokenFile:
+    def open_file(name: str, file: str) -> TokenFile:
         return open_tokens(folders[name] / file, data.tokenizer, config.model.vocab_size)
 
-    train = [opened(name, TRAIN_FILE) for name in data.weights]
-    held_out = opened(next(iter(data.weights)), VALIDATION_FILE)
+    train = [open_file(name, TRAIN_FILE) for name in data.weights]
+    validation_file = open_file(next(iter(data.weights)), VALIDATION_FILE)
     used = {role("train", number): file for number, file in enumerate(train)}
-    used["validation"] = held_out
+    used["validation"] = validation_file
     fingerprints = {key: file.fingerprint() for key, file in used.items()}
-    _check_budget(train, config, tokens_needed)
+    _check_enough_tokens(train, config, tokens_needed)
 
-    validation, test = _own_slices(held_out, config)
+    validation, test = _validation_and_test(validation_file, config)
     test_sets = {}
     for name in data.test_sets:
-        file = opened(name, VALIDATION_FILE)
-        check_slice(file, default_test(file), length, f"The test set {name}")
+        file = open_file(name, VALIDATION_FILE)
+        check_slice(file, default_test(file), config.model.context_length, f"The test set {name}")
         test_sets[name] = HeldOut(file, default_test(file))
-    checksums = {key: full_checksum(file) for key, file in used.items()}
-    origins = list(filter(None, map(public_origin, folders.values())))
-    read = [visits.get(fingerprints[role("train", number)], ()) for number in range(len(train))]
-    return TokenData(train, validation, test, test_sets, fingerprints, checksums, origins, read)
+    origins = [public_origin(folder) for folder in folders.values()]
+    return TokenData(
+        train=train,
+        validation=validation,
+        test=test,
+        test_sets=test_sets,
+        fingerprints=fingerprints,
+        checksums={key: full_checksum(file) for key, file in used.items()},
+        hub_datasets=[origin for origin in origins if origin],
+        visits=[visits.get(fingerprints[role("train", n)], ()) for n in range(len(train))],
+    )
 
 
-def _own_slices(file: TokenFile, config: Config) -> tuple[HeldOut | None, HeldOut | None]:
-    if not len(file):  # whatever slices the config has inherited
+def _validation_and_test(file: TokenFile, config: Config) -> tuple[HeldOut | None, HeldOut | None]:
+    if not len(file):  # the config may have inherited slices, which are then ignored
         return None, None
     validation = config.data.validation or default_validation(file)
     test = config.data.test or default_test(file)
@@ -100,18 +108,20 @@ def _own_slices(file: TokenFile, config: Config) -> tuple[HeldOut | None, HeldOu
 
 
 def repeats(data: TokenData, config: Config, tokens: int) -> list[str]:
-    """A remark for each dataset of which the model's earlier runs have left too little."""
+    """A warning for each dataset in which this run will read text that earlier runs have read."""
     length = config.model.context_length
-    shares = counts(tokens // length, list(config.data.weights.values()))
-    return [
-        _repeat(name, Unseen(len(file), visits), length)
-        for name, file, visits, needed in zip(config.data.weights, data.train, data.visits, shares)
-        if visits and needed > Unseen(len(file), visits).count(length)
-    ]
+    needs = counts(tokens // length, list(config.data.weights.values()))
+    warnings = []
+    for name, file, consumed, needed in zip(config.data.weights, data.train, data.visits, needs):
+        unseen = Unseen(len(file), consumed)
+        if consumed and needed > unseen.count(length):
+            warnings.append(_repeat_warning(name, unseen, length))
+    return warnings
 
 
-def _repeat(name: str, unseen: Unseen, length: int) -> str:
-    unread, usable = unseen.unread_tokens, unseen.count(length) * length
+def _repeat_warning(name: str, unseen: Unseen, length: int) -> str:
+    unread = unseen.unread_tokens
+    usable = unseen.count(length) * length
     if not unseen.is_scattered(length):
         return f"Earlier runs left {unread:,} tokens of {name} unread. Then it is read again."
     amount = f"at least {unread:,} tokens" if unread else "an unknown part"
@@ -133,20 +143,23 @@ def check_held_out(data: TokenData) -> None:
 
 
 def find_dataset(datasets: Path, fingerprints: dict[str, str], number: int) -> str | None:
-    """The name of a dataset in `datasets` that has the tokens of this place in a mixture."""
+    """The name of a folder in `datasets` with the same tokens as a run's dataset `number`."""
+    train = fingerprints.get(role("train", number))
+    validation = fingerprints.get(role("validation", number))  # only the first dataset has one
     for path in sorted([*datasets.glob(f"*/{TRAIN_FILE}"), *datasets.glob(f"*/*/{TRAIN_FILE}")]):
-        pair = {"train": path, "validation": path.with_name(VALIDATION_FILE)}
-        wanted = {p: fingerprints.get(role(side, number)) for side, p in pair.items()}
         with suppress(UserError, OSError):
-            found = (TokenFile.open(p, 2**16).fingerprint() == f for p, f in wanted.items() if f)
-            if wanted[path] and all(found):
+            if TokenFile.open(path).fingerprint() != train:
+                continue
+            held_out = path.with_name(VALIDATION_FILE)
+            if not validation or TokenFile.open(held_out).fingerprint() == validation:
                 return str(path.parent.relative_to(datasets))
     return None
 
 
 def open_tokens(path: Path, tokenizer: str, vocab_size: int) -> TokenFile:
     """Open a token file, unless the record beside it names another tokenizer."""
-    if (record := path.with_name(RECORD_FILE)).is_file():
+    record = path.with_name(RECORD_FILE)
+    if record.is_file():
         try:
             values = files.parse_json(record.read_bytes())
             check_format(record, values.get("format", 1), FORMAT_VERSION)
@@ -166,7 +179,7 @@ def open_tokens(path: Path, tokenizer: str, vocab_size: int) -> TokenFile:
 def check_ids(file: TokenFile, tokenizer: str, added_tokens: int) -> None:
     """Refuse ids that another program wrote, if they do not look like this tokenizer's."""
     values = files.peek_json(file.path.with_name(RECORD_FILE))
-    is_our_own = "documents" in values  # which only those that we have tokenised count
+    is_our_own = "documents" in values  # only a dataset that gptlab tokenised has this count
     if not is_our_own and not values.get("trust_tokenizer"):
         check_plausible(file.path, file.tokens, tokenizer, added_tokens)
 
@@ -197,20 +210,23 @@ def check_slice(file: TokenFile, part: Slice, length: int, name: str) -> None:
     file.check_ids(part)
 
 
-def _check_budget(files: list[TokenFile], config: Config, tokens: int) -> None:
-    length, epochs = config.model.context_length, config.data.max_epochs
-    shares = counts(tokens // length, list(config.data.weights.values()))
-    for file, needed in zip(files, shares):
-        if needed <= (per_epoch := file.count_sequences(length)) * epochs:
+def _check_enough_tokens(train: list[TokenFile], config: Config, tokens: int) -> None:
+    length = config.model.context_length
+    epochs = config.data.max_epochs
+    needs = counts(tokens // length, list(config.data.weights.values()))
+    for file, needed in zip(train, needs):
+        per_epoch = file.count_sequences(length)
+        if needed <= per_epoch * epochs:
             continue
-        remedies = ["bring more data" if len(files) == 1 else "lower its weight"]
+        remedies = ["bring more data" if len(train) == 1 else "lower its weight"]
         per_step = config.train.batch_size * length
-        # In a mixture, a dataset can be a few sequences ahead of its share.
-        room = max(0, per_epoch * epochs - 2 * (len(files) - 1))
-        if most := room * tokens // needed // per_step * per_step:
-            remedies.append(f"lower train.tokens to {most}")
+        # In a mixture, a dataset can be a few sequences ahead of its exact fraction.
+        available = max(0, per_epoch * epochs - 2 * (len(train) - 1))
+        steps = available * tokens // needed // per_step
+        if steps:
+            remedies.append(f"lower train.tokens to {steps * per_step}")
         if per_epoch:
-            remedies.append(f"raise data.max_epochs to {-(-needed // per_epoch)}")
+            remedies.append(f"raise data.max_epochs to {math.ceil(needed / per_epoch)}")
         raise UserError(
             f"{file.path} has too few tokens: {len(file):,}, and the run needs {needed * length:,} "
             f"with data.max_epochs at {epochs}. You can {', or '.join(remedies)}."
@@ -222,13 +238,15 @@ def is_there(folder: Path) -> bool:
 
 
 def refuse_other_tokens(folder: Path) -> None:
-    if other := next((path for kind in ("bin", "npy") for path in folder.glob(f"*.{kind}")), None):
-        raise UserError(f"{folder} has {other.name}, and no {TRAIN_FILE}. {CONVERT_HINT}")
+    others = [*folder.glob("*.bin"), *folder.glob("*.npy")]
+    if others:
+        raise UserError(f"{folder} has {others[0].name}, and no {TRAIN_FILE}. {CONVERT_HINT}")
 
 
 def fetch(name: str, datasets: Path) -> Path:
     """The dataset's folder. Of the processes on a machine, one fills it while the rest wait."""
-    folder, is_hub_id = datasets / name, HUB_ID.fullmatch(name)
+    folder = datasets / name
+    is_hub_id = HUB_ID.fullmatch(name)
     if not is_there(folder):
         refuse_other_tokens(folder)
         if name not in BUILTIN_DATASETS and not is_hub_id:

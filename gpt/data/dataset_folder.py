@@ -35,17 +35,17 @@ def new_dataset(out: Path, tokenizer: str, *, overwrite: bool = False) -> Iterat
             token_writer(folder / VALIDATION_FILE) as validation,
         ):
             yield NewDataset(train, validation, record)
-        record |= {key: len(TokenFile.open(folder / name, 2**16)) for name, key in COUNTS.items()}
+        record |= {key: len(TokenFile.open(folder / name)) for name, key in COUNTS.items()}
         (folder / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
 
 
 def check_replaceable(out: Path, overwrite: bool) -> list[str]:
-    """Returns the files of an earlier dataset: its record, and the tokens that it describes."""
+    """Refuse a folder that must not be overwritten, or return the names of the files to replace."""
     record = files.peek_json(out / RECORD_FILE)
     ours = [RECORD_FILE] if {"format", "tokenizer", "train_tokens"} <= record.keys() else []
     for name, key in COUNTS.items():
         with suppress(UserError):
-            if ours and len(TokenFile.open(out / name, 2**16)) == record.get(key):
+            if ours and len(TokenFile.open(out / name)) == record.get(key):
                 ours.append(name)
     files.check_only_ours(out, ours, (RECORD_FILE, *COUNTS))
     if ours and not overwrite:

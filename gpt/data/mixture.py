@@ -10,36 +10,38 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 Count = TypeVar("Count", int, Indices)
 
-FINEST = 2**20  # a larger denominator could overflow, times a position
+MAX_DENOMINATOR = 2**20  # with a larger one, position * numerator could overflow
 
 
 def interleave(positions: Indices, weights: Sequence[float]) -> Iterator[tuple[Indices, Indices]]:
-    """For each dataset: which of the `positions` are its own, and its how-manieth those are.
+    """For each dataset, yield the rows of `positions` that it fills, and its own sequence numbers.
 
-    The first takes its share at even intervals, the second its share of what is left, and so on. So
-    in any stretch, each count is within a few sequences of its share.
+    The first dataset takes its fraction at even intervals, the second its fraction of what is left,
+    and so on. So in any stretch of a run, each is within a few sequences of its exact fraction.
     """
     rows = np.arange(len(positions))
-    for share in _shares_of_the_rest(weights):
-        before, after = _taken(positions, share), _taken(positions + 1, share)
-        is_own = after > before
+    for fraction in _fractions_of_the_rest(weights):
+        before = _taken(positions, fraction)
+        is_own = _taken(positions + 1, fraction) > before
         yield rows[is_own], before[is_own]
-        rows, positions = rows[~is_own], (positions - before)[~is_own]
+        rows = rows[~is_own]
+        positions = (positions - before)[~is_own]
 
 
 def counts(sequences: int, weights: Sequence[float]) -> list[int]:
     """How many of the first `sequences` each dataset has."""
     taken: list[int] = []
-    for share in _shares_of_the_rest(weights):
-        taken.append(_taken(sequences - sum(taken), share))
+    for fraction in _fractions_of_the_rest(weights):
+        taken.append(_taken(sequences - sum(taken), fraction))
     return taken
 
 
-def _shares_of_the_rest(weights: Sequence[float]) -> Iterator[Fraction]:
+def _fractions_of_the_rest(weights: Sequence[float]) -> Iterator[Fraction]:
     for index, weight in enumerate(weights):
         rest = sum(map(Fraction, weights[index:]))
-        yield (Fraction(weight) / (rest or 1)).limit_denominator(FINEST)
+        yield (Fraction(weight) / (rest or 1)).limit_denominator(MAX_DENOMINATOR)
 
 
-def _taken(positions: Count, share: Fraction) -> Count:
-    return (2 * positions * share.numerator + share.denominator) // (2 * share.denominator)
+def _taken(positions: Count, fraction: Fraction) -> Count:
+    """positions * fraction, rounded to the nearest whole number."""
+    return (2 * positions * fraction.numerator + fraction.denominator) // (2 * fraction.denominator)

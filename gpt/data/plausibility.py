@@ -1,4 +1,4 @@
-"""Tell whether ids that another program wrote can be those of the tokenizer that is declared."""
+"""Check that ids which another program wrote come from the tokenizer that the user names."""
 
 from collections import Counter
 from itertools import pairwise
@@ -10,22 +10,24 @@ from gpt.config.schema import VOCAB_SIZES
 from gpt.data.tokenizer import Tokenizer, Tokens, load_tokenizer
 from gpt.errors import UserError
 
-BLOCKS, BLOCK_TOKENS = 16, 1024
+BLOCKS = 16
+BLOCK_TOKENS = 1024
 # Made-up data has only a few ids, uses them about equally often, or draws each one on its own.
-MIN_DISTINCT_IDS, MIN_UNEVENNESS = 20, 0.25
+MIN_DISTINCT_IDS = 20
+MIN_UNEVENNESS = 0.25  # in nats below the entropy of equally frequent ids
 MAX_PAIRS_OVER_SHUFFLED = 0.97  # text repeats its pairs of ids more than chance would
-MAX_UNPRINTABLE_SHARE = 0.05
-MIN_REPRODUCED_SHARE = 0.96  # GPT-2's own ids reach 0.99, and other vocabularies about 0.9
+MAX_UNPRINTABLE_FRACTION = 0.05
+MIN_REPRODUCED_FRACTION = 0.96  # GPT-2's own ids reach 0.99, and other vocabularies about 0.9
 COMMON_GPT2_WORDS = {" the": 262, " to": 284, " of": 286, " and": 290}
 HIGH_GPT2_ID = 45_000
 
 
 def check_plausible(path: Path, ids: Tokens, tokenizer: str, added_tokens: int = 0) -> None:
-    """By blocks from all over the file. `added_tokens` counts the ids after the tokenizer's own."""
+    """Check blocks from all over the file. `added_tokens` ids may follow the tokenizer's own."""
     starts = np.unique(np.linspace(0, max(0, len(ids) - BLOCK_TOKENS), BLOCKS, dtype=np.int64))
     blocks = [ids[start : start + BLOCK_TOKENS] for start in starts]
-    sample, size = np.concatenate(blocks), VOCAB_SIZES[tokenizer]
-    if sample.max(initial=0) >= size + added_tokens:
+    sample = np.concatenate(blocks)
+    if sample.max(initial=0) >= VOCAB_SIZES[tokenizer] + added_tokens:
         raise UserError(
             f"{path} holds token id {sample.max():,}, which the {tokenizer} tokenizer lacks. If "
             "the ids are GPT-2's, set data.tokenizer to gpt2. gptlab cannot use a tokenizer of "
@@ -44,14 +46,15 @@ def check_plausible(path: Path, ids: Tokens, tokenizer: str, added_tokens: int =
 
 
 def _is_like_text(ids: Tokens) -> bool:
-    shares = np.unique(ids, return_counts=True)[1] / len(ids)
-    if len(shares) < MIN_DISTINCT_IDS:
+    frequencies = np.unique_counts(ids).counts / len(ids)
+    if len(frequencies) < MIN_DISTINCT_IDS:
         return False
-    entropy = -(shares * np.log(shares)).sum()
+    entropy = -(frequencies * np.log(frequencies)).sum()
+    is_uneven = np.log(len(frequencies)) - entropy > MIN_UNEVENNESS
     shuffled = np.random.default_rng(0).permutation(ids)
-    pairs, by_chance = (len(set(pairwise(order.tolist()))) for order in (ids, shuffled))
-    is_uneven = np.log(len(shares)) - entropy > MIN_UNEVENNESS
-    return bool(is_uneven and pairs < MAX_PAIRS_OVER_SHUFFLED * by_chance)
+    pairs = set(pairwise(ids.tolist()))
+    pairs_by_chance = set(pairwise(shuffled.tolist()))
+    return bool(is_uneven and len(pairs) < MAX_PAIRS_OVER_SHUFFLED * len(pairs_by_chance))
 
 
 def _are_bytes(ids: Tokens) -> bool:
@@ -61,11 +64,11 @@ def _are_bytes(ids: Tokens) -> bool:
     if " " not in text and "\n" not in text and text.count("#") > 0.02 * len(text):
         return False
     unprintable = sum(c == "\ufffd" or (c < " " and c not in "\t\n\r") for c in text)
-    return unprintable <= MAX_UNPRINTABLE_SHARE * len(text)
+    return unprintable <= MAX_UNPRINTABLE_FRACTION * len(text)
 
 
 def _are_gpt2s(ids: Tokens) -> bool:
-    """English shows itself without GPT-2's vocabulary, which may have to be downloaded."""
+    """English is recognised by its common words, which saves downloading GPT-2's vocabulary."""
     has_high_ids = bool(ids.max() > HIGH_GPT2_ID)
     if has_high_ids and all(np.mean(ids == word) > 0.005 for word in COMMON_GPT2_WORDS.values()):
         return True
@@ -73,11 +76,11 @@ def _are_gpt2s(ids: Tokens) -> bool:
         tokenizer = load_tokenizer("gpt2")
     except UserError:
         return has_high_ids
-    return _reproduced_share(ids, tokenizer) >= MIN_REPRODUCED_SHARE
+    return _reproduced_fraction(ids, tokenizer) >= MIN_REPRODUCED_FRACTION
 
 
-def _reproduced_share(ids: Tokens, tokenizer: Tokenizer) -> float:
-    """Of the pairs of neighbouring ids, when their text is tokenised again.
+def _reproduced_fraction(ids: Tokens, tokenizer: Tokenizer) -> float:
+    """The fraction of pairs of neighbouring ids that come back when their text is tokenised again.
 
     Pairs with white space do not count, as its tokens depend on where a text was cut into lines.
     """

@@ -1,4 +1,4 @@
-"""Token files: safetensors files with one 1-D uint16 tensor named `tokens`, mapped and not read."""
+"""Token files: memory-mapped safetensors files with one 1-D uint16 tensor named `tokens`."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ class TokenFile:
     vocab_size: int
 
     @classmethod
-    def open(cls, path: Path, vocab_size: int) -> "TokenFile":
+    def open(cls, path: Path, vocab_size: int = 2**16) -> "TokenFile":
         offset, count = locate_tokens(path)
         tokens = np.memmap(path, "<u2", "r", offset, (count,)) if count else np.empty(0, "<u2")
         return cls(path, np.asarray(tokens), vocab_size)
@@ -48,7 +48,7 @@ class TokenFile:
         return self.rows(start + indices * length, length)
 
     def rows(self, starts: NDArray[np.int64], length: int) -> NDArray[np.int64]:
-        """Each of `length` + 1 tokens: a sequence, and the token after it."""
+        """A row for each start, of `length` + 1 tokens: a sequence, and the token after it."""
         positions = starts[:, None] + np.arange(length + 1)
         return self._checked(self.tokens[positions]).astype(np.int64)
 
@@ -64,7 +64,7 @@ class TokenFile:
         return digest.hexdigest()[:32]
 
     def checksum(self) -> str:
-        """Of all the tokens. They are read and not mapped, so they do not count as our memory."""
+        """The SHA-256 of all tokens. They are read in blocks, which keeps memory use low."""
         digest = hashlib.sha256()
         with self.path.open("rb") as file:
             file.seek(locate_tokens(self.path)[0])
@@ -73,7 +73,8 @@ class TokenFile:
         return digest.hexdigest()
 
     def _checked(self, ids: Tokens) -> Tokens:
-        if (highest := ids.max(initial=0)) >= self.vocab_size:
+        highest = ids.max(initial=0)
+        if highest >= self.vocab_size:
             raise UserError(
                 f"{self.path} holds token id {highest}, beyond the vocabulary of "
                 f"{self.vocab_size:,}. Set data.tokenizer and model.vocab_size to match the "
@@ -94,7 +95,7 @@ def locate_tokens(path: Path) -> tuple[int, int]:
 
 
 def read_header(path: Path) -> tuple[int, int]:
-    """The offset and the number of tokens that the header promises, there yet or not."""
+    """The offset and the number of tokens according to the header. The file may be incomplete."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         try:
@@ -102,7 +103,8 @@ def read_header(path: Path) -> tuple[int, int]:
             if "tokens" not in header:
                 names = ", ".join(sorted(header.keys() - {"__metadata__"})[:5])
                 raise UserError(f"{path} has no tensor named tokens, only: {names}. Rename it.")
-            dtype, shape = header["tokens"]["dtype"], list(map(int, header["tokens"]["shape"]))
+            dtype = header["tokens"]["dtype"]
+            shape = [int(size) for size in header["tokens"]["shape"]]
             offset = 8 + header_bytes + int(header["tokens"]["data_offsets"][0])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(

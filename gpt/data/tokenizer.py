@@ -1,4 +1,4 @@
-"""The two tokenizers: GPT-2's, run by tiktoken, and plain bytes."""
+"""What gptlab needs from a tokenizer, and the two that it has: GPT-2's and plain bytes."""
 
 import hashlib
 import os
@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt import files
-from gpt.config.schema import VOCAB_SIZES
-from gpt.data.prepare.pieces import cut
+from gpt.data.text_pieces import cut
 from gpt.errors import UserError
 from gpt.hub_client import hub_reason
 
@@ -30,15 +29,12 @@ VOCABULARY_VARIABLE = "GPTLAB_VOCABULARY"
 class Tokenizer:
     name: str
     symbols: list[bytes]
-    """What each id stands for. End of text stands for nothing, and only added ones follow it."""
+    """The bytes that each id stands for. They are empty for the end of text."""
     encode: Callable[[str], Tokens]
-    """Text is only ever text: a literal <|endoftext|> does not become the special token."""
+    """A literal <|endoftext|> is encoded as ordinary text, and not as the special token."""
+    end_of_text: int
     other_ends: tuple[int, ...] = ()
-    """Added tokens at which a sample stops too."""
-
-    @property
-    def end_of_text(self) -> int:
-        return VOCAB_SIZES[self.name] - 1
+    """Added tokens at which sampling also stops."""
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         return b"".join(self.symbols[i] for i in ids if i < len(self.symbols))
@@ -47,31 +43,39 @@ class Tokenizer:
 def load_tokenizer(name: str, folder: Path | None = None, *, download: bool = True) -> Tokenizer:
     """GPT-2's vocabulary comes from `folder`, else $GPTLAB_VOCABULARY, else the Hub."""
     if name == "bytes":
-        symbols = [*(bytes([byte]) for byte in range(256)), b""]
-        return Tokenizer(name, symbols, _encode_bytes)
+        return _bytes_tokenizer()
+    return _gpt2_tokenizer(gpt2_file("vocab.json", folder, download=download))
 
+
+def _bytes_tokenizer() -> Tokenizer:
+    def encode(text: str) -> Tokens:
+        return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
+
+    symbols = [bytes([byte]) for byte in range(256)]
+    return Tokenizer("bytes", [*symbols, b""], encode, end_of_text=len(symbols))
+
+
+def _gpt2_tokenizer(vocabulary: Path) -> Tokenizer:
     import tiktoken
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    symbols = _read_symbols(gpt2_file("vocab.json", folder, download=download))
+    symbols = _read_symbols(vocabulary)
     ranks = {symbol: rank for rank, symbol in enumerate(symbols)}
-    engine = tiktoken.Encoding(name, pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+    bpe = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
 
     def encode(text: str) -> Tokens:
-        parts = [engine.encode_to_numpy(piece, disallowed_special=()) for piece in cut([text])]
+        parts = [bpe.encode_to_numpy(piece, disallowed_special=()) for piece in cut([text])]
         return np.concatenate(parts or [np.empty(0, np.uint32)]).astype(np.uint16)
 
-    return Tokenizer(name, [*symbols, b""], encode)
-
-
-def _encode_bytes(text: str) -> Tokens:
-    return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
+    return Tokenizer("gpt2", [*symbols, b""], encode, end_of_text=len(symbols))
 
 
 def gpt2_file(name: str, folder: Path | None = None, *, download: bool = True) -> Path:
     """Find vocab.json or merges.txt, without the network when it is in the Hub's cache."""
-    if named := folder or os.environ.get(VOCABULARY_VARIABLE):
-        if not (path := Path(named, name)).is_file():
+    named = folder or os.environ.get(VOCABULARY_VARIABLE)
+    if named:
+        path = Path(named, name)
+        if not path.is_file():
             raise UserError(f"{named} has no {name}. Copy it there from {GPT2_REPO} on the Hub.")
         return path
 
@@ -110,6 +114,7 @@ def gpt2_words(ids: Any) -> list[str] | None:
 def _read_symbols(path: Path) -> list[bytes]:
     latin1 = {ord(spelling): byte for byte, spelling in enumerate(byte_spellings())}
     with suppress(ValueError):
-        if words := gpt2_words(files.parse_json(path.read_bytes())):
+        words = gpt2_words(files.parse_json(path.read_bytes()))
+        if words:
             return [word.translate(latin1).encode("latin-1") for word in words]
     raise UserError(f"{path} is not GPT-2's vocabulary. Replace it with that of {GPT2_REPO}.")

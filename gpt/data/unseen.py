@@ -12,33 +12,37 @@ ConsumedData = tuple[int, str | None, int]
 
 @dataclass(frozen=True)
 class Unseen:
-    """Each visit took the first so many of what the ones before it had left, in its own order."""
+    """Each earlier run took sequences, in its own order, from what the runs before it had left."""
 
     tokens: int
-    visits: Sequence[ConsumedData] = ()
+    consumed: Sequence[ConsumedData] = ()
 
     def count(self, length: int) -> int:
+        """The number of unread sequences of `length` tokens."""
         if not self._was_shuffled:
             return self.unread_tokens // length
-        theirs, _, taken = self.visits[-1]
-        return max(0, self._before.count(theirs) - taken) * (theirs // length)
+        last_length, _, taken = self.consumed[-1]
+        left = max(0, self._before_last_run.count(last_length) - taken)
+        return left * (last_length // length)
 
     def starts(self, indices: Indices, length: int) -> Indices:
-        """Where in the file those of its `count` sequences begin."""
+        """Where in the file the unread sequences with these indices begin."""
         if not self._was_shuffled:
             return self._read + indices * length
-        theirs, key, taken = self.visits[-1]
-        whole, part = divmod(indices, theirs // length)
-        turns = taken + whole
-        own = shuffled(turns, self._before.count(theirs), key) if key else turns
-        return self._before.starts(own, theirs) + part * length
+        # Each sequence that the last run did not reach is divided into sequences of `length`.
+        last_length, key, taken = self.consumed[-1]
+        outer, inner = divmod(indices, last_length // length)
+        outer = outer + taken
+        if key:
+            outer = shuffled(outer, self._before_last_run.count(last_length), key)
+        return self._before_last_run.starts(outer, last_length) + inner * length
 
     def is_scattered(self, length: int) -> bool:
         """Whether unread tokens lie in pieces that sequences of `length` cannot take whole."""
         if not self._was_shuffled:
             return False
-        theirs = self.visits[-1][0]
-        return theirs % length > 0 or self._before.is_scattered(theirs)
+        last_length = self.consumed[-1][0]
+        return last_length % length > 0 or self._before_last_run.is_scattered(last_length)
 
     @property
     def unread_tokens(self) -> int:
@@ -47,12 +51,12 @@ class Unseen:
 
     @property
     def _was_shuffled(self) -> bool:
-        return any(key for _, key, _ in self.visits)
+        return any(key for _, key, _ in self.consumed)
 
     @property
     def _read(self) -> int:
-        return sum(length * taken for length, _, taken in self.visits)
+        return sum(length * taken for length, _, taken in self.consumed)
 
     @property
-    def _before(self) -> "Unseen":
-        return Unseen(self.tokens, self.visits[:-1])
+    def _before_last_run(self) -> "Unseen":
+        return Unseen(self.tokens, self.consumed[:-1])

@@ -25,9 +25,9 @@ class ReadOptions:
     text_column: str | Sequence[str] = ("text",)
     encoding: str = "utf-8"
     format: str | None = None
-    """Left out, each file's suffix tells."""
+    """If None, each file's suffix decides."""
     separator: str | None = None
-    """Between a text file's documents. Empty says that there is none, whatever the file holds."""
+    """The line between a text file's documents. With "", each file is one document."""
     quoting: str | None = None
     escapes: str | None = None
     skip_unreadable: bool = False
@@ -42,7 +42,7 @@ class ReadOptions:
 
 
 class UnreadableError(UserError):
-    """A file that is broken. No option would read it, but it may be skipped."""
+    """A broken file, which --skip-unreadable may leave out."""
 
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(f"{problem}. {remedy}, or leave the file out with --skip-unreadable.")
@@ -50,17 +50,22 @@ class UnreadableError(UserError):
 
 
 def find_column(columns: Iterable[str], wanted: str, where: object) -> str:
+    """The column with exactly this name, or else the only one that differs in letter case."""
     columns = list(columns)
-    matches = [name for name in columns if name == wanted] or [
-        name for name in columns if same_name(name, wanted)
-    ]
+    matches = [name for name in columns if name == wanted]
+    if not matches:
+        matches = [name for name in columns if same_name(name, wanted)]
     if len(matches) != 1:
-        found = ", ".join(f"{name!r:.40}" for name in columns[:20]) or "none"
-        raise UserError(
-            f"{where} has {'more than one' if matches else 'no'} column {wanted!r}. Columns found: "
-            f"{found}. Name the one that holds the text with --text-column."
-        )
+        raise UserError(column_problem(columns, wanted, where, is_repeated=bool(matches)))
     return matches[0]
+
+
+def column_problem(columns: list[str], wanted: str, where: object, *, is_repeated: bool) -> str:
+    found = ", ".join(f"{name!r:.40}" for name in columns[:20]) or "none"
+    return (
+        f"{where} has {'more than one' if is_repeated else 'no'} column {wanted!r}. Columns found: "
+        f"{found}. Name the one that holds the text with --text-column."
+    )
 
 
 def record_document(record: Mapping[str, object], options: ReadOptions, where: object) -> Document:
@@ -78,13 +83,13 @@ def as_document(values: Iterable[object], where: object, encoding: str) -> Docum
 
 
 def _as_text(value: object, where: object, encoding: str) -> str:
-    """Windows line ends are read as they are in a text file."""
+    """One value of a record as text, with Unix line ends."""
     if isinstance(value, bytes):
         try:
             value = value.decode(encoding)
         except UnicodeError as error:
             remedy = "Name another column with --text-column, or their encoding with --encoding"
-            raise UnreadableError(f"{where}: the bytes are no {encoding} text", remedy) from error
+            raise UnreadableError(f"{where}: the bytes are not {encoding} text", remedy) from error
     if value != value:  # NaN, which pandas writes for a missing value
         return ""
     if not isinstance(value, str | None):

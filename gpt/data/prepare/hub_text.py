@@ -11,7 +11,7 @@ from gpt.hub_client import hub_reason
 
 
 def hub_shards(repo: str, options: ReadOptions) -> list[Source]:
-    """A source for each of the dataset's files, so that a job continues without those it has."""
+    """One source for each file of the dataset, so that a resumed job skips the finished files."""
     import datasets
     from huggingface_hub import HfApi
 

@@ -1,8 +1,9 @@
-"""Cut the spooled documents into passages, and put those that are alike into one group.
+"""Cut the spooled documents into passages, and give equal passages the same group number.
 
-A short document is one passage, known by its checksum. A long one is cut at anchors: places where
-the last few tokens have a rare hash, by which the passage that follows is known. So two editions of
-a book are cut in the same places, whatever one of them adds or how its lines are wrapped.
+A short document is one passage, and its checksum decides its group. A long one is cut at anchors,
+which are places where the hash of the last few tokens is unusually low (content-defined chunking).
+That hash decides the group of the passage that follows. So two editions of a book are cut in the
+same places, whatever one of them adds and however its lines are wrapped.
 """
 
 import zlib
@@ -20,8 +21,10 @@ from gpt.data.tokenizer import Tokenizer
 GROUPS = 2**20
 # A document is long if the validation file could not hold this many of its length.
 FEWEST_DOCUMENTS = 16
-WANTED_PASSAGES, SHORT_PASSAGE = 512, 200
-WINDOW, BLOCK_TOKENS = 32, 2**16
+WANTED_PASSAGES = 512  # in the validation file
+SHORT_PASSAGE = 200  # tokens
+WINDOW = 32  # the number of tokens in an anchor's hash
+BLOCK_TOKENS = 2**16
 
 Numbers = NDArray[np.int64]
 
@@ -39,15 +42,17 @@ class Cutter:
     length: int
     """A passage's usual length."""
     anchors: dict[int, tuple[Numbers, Numbers]]
-    """By the start of each long document, where its passages start and what they are known by."""
+    """The starts and hashes of each long document's passages, by the start of the document."""
 
     @classmethod
     def of(cls, spool: Path, tokenizer: Tokenizer, total: int, held_out: float) -> "Cutter":
         usual = max(held_out / WANTED_PASSAGES, min(SHORT_PASSAGE, held_out / 8), total / GROUPS, 1)
-        longest, is_long = max(usual, held_out / FEWEST_DOCUMENTS), np.zeros(GROUPS, bool)
-        # By group, so that of two documents that differ only in white space both are long or none.
-        for _, lengths, checksums in _index_blocks(spool) if held_out else ():
-            is_long[_group(checksums[lengths > longest])] = True
+        longest = max(usual, held_out / FEWEST_DOCUMENTS)
+        # Decided per group, so that documents which differ only in white space are treated alike.
+        is_long = np.zeros(GROUPS, bool)
+        if held_out:
+            for _, lengths, checksums in _index_blocks(spool):
+                is_long[_group(checksums[lengths > longest])] = True
         hashes = [zlib.crc32(symbol.strip()) for symbol in tokenizer.symbols]
         table = np.where(hashes, _mixed(np.array(hashes)) >> 32, 0).astype(np.uint32)
         anchors = {
@@ -58,12 +63,12 @@ class Cutter:
         return cls(spool, int(usual), anchors)
 
     def by_position(self) -> "Cutter":
-        """For text that repeats itself so much that its anchors are all alike."""
+        """Cut at even steps instead, for text so repetitive that its anchors are all alike."""
         firsts = {start: (at[:1], keys[:1]) for start, (at, keys) in self.anchors.items()}
         return Cutter(self.spool, max(1, self.length // 3), firsts)
 
     def passages(self) -> Iterator[Passages]:
-        """In order, a block at a time."""
+        """All passages in the order of the spool, a block at a time."""
         for starts, lengths, checksums in _index_blocks(self.spool):
             is_long = np.isin(starts, list(self.anchors))
             whole = np.stack([starts, lengths, _group(checksums), starts])[:, ~is_long]
@@ -72,39 +77,46 @@ class Cutter:
             yield Passages(*columns[:, columns[0].argsort()])
 
     def _cut(self, start: int, length: int) -> Numbers:
-        """A long way from one anchor to the next is cut further, at even steps."""
-        (at, keys), most = self.anchors[start], 3 * self.length
-        counts = -(-np.diff(at, append=start + length) // most)
+        """A long document's passages. Where anchors are far apart, it is also cut at even steps."""
+        at, keys = self.anchors[start]
+        longest = 3 * self.length
+        counts = -(-np.diff(at, append=start + length) // longest)  # passages after each anchor
         numbers = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        starts = np.repeat(at, counts) + numbers * most
+        starts = np.repeat(at, counts) + numbers * longest
+        lengths = np.diff(starts, append=start + length)
         groups = _group(np.repeat(keys, counts) + (numbers << 32))
-        return np.stack(
-            [starts, np.diff(starts, append=start + length), groups, starts * 0 + start]
-        )
+        return np.stack([starts, lengths, groups, np.full_like(starts, start)])
 
 
 def _anchors(
     spool: Path, table: NDArray[np.uint32], start: int, length: int, usual: int
 ) -> tuple[Numbers, Numbers]:
-    """`table` has a hash of each token without its white space, which is 0 if that is all."""
-    places, keys, recent, first = [np.array([start])], [], np.zeros(WINDOW, np.uint32), None
+    """The positions and hashes of a document's anchors, about `usual` tokens apart.
+
+    `table` has the hash of each token without its white space, and 0 for pure white space.
+    """
+    places = [np.array([start])]
+    hashes = []
+    recent = np.zeros(WINDOW, np.uint32)
     for block in range(start, start + length, BLOCK_TOKENS):
         count = min(BLOCK_TOKENS, start + length - block)
         values = table.take(np.fromfile(spool / "tokens", "<u2", count, offset=2 * block))
         visible = np.flatnonzero(values)
         joined = np.concatenate([recent, values[visible]])
-        first = zlib.crc32(joined[: 2 * WINDOW].data) if first is None else first
-        windows, recent = _window_hashes(joined)[1:], joined[-WINDOW:]
+        if block == start:  # no anchor comes before the first passage, so its own start is hashed
+            hashes.append(np.array([zlib.crc32(joined[: 2 * WINDOW].data)]))
+        windows = _window_hashes(joined)[1:]
+        recent = joined[-WINDOW:]
         found = np.flatnonzero(windows <= (2**32 - 1) // usual)
         places.append(block + visible[found] + 1)
-        keys.append(windows[found])
-    at, known_by = np.concatenate(places), np.concatenate([[first or 0], *keys]).astype(np.int64)
+        hashes.append(windows[found])
+    at = np.concatenate(places)
     is_kept = (np.diff(at, prepend=start - usual) > usual // 8) & (at < start + length)
-    return at[is_kept], known_by[is_kept]
+    return at[is_kept], np.concatenate(hashes).astype(np.int64)[is_kept]
 
 
 def _window_hashes(values: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """Of each WINDOW values in a row. Each round joins those of two windows of half the length."""
+    """A hash of every WINDOW values in a row. Each round doubles the length of the windows."""
     for half in (2**power for power in range(WINDOW.bit_length() - 1)):
         values = (values[:-half] ^ (values[:-half] >> 15)) * np.uint32(0x9E3779B1) + values[half:]
     return values
@@ -125,7 +137,8 @@ def _index_blocks(spool: Path) -> Iterator[tuple[Numbers, Numbers, Numbers]]:
     """The starts, lengths and checksums of the documents, a block at a time."""
     previous_end = 0
     with (spool / "index").open("rb") as index:
-        while len(block := np.fromfile(index, INDEX_ENTRY, 2**16)):
+        while index.peek(1):
+            block = np.frombuffer(index.read(2**16 * INDEX_ENTRY.itemsize), INDEX_ENTRY)
             lengths = np.diff(block["end"], prepend=previous_end)
             yield block["end"] - lengths, lengths, block["checksum"].astype(np.int64)
             previous_end = block["end"][-1]

@@ -1,4 +1,4 @@
-"""Text to token files."""
+"""`gptlab prepare`: tokenise the sources into a spool, then split it into two token files."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ def prepare(
     check_replaceable(out, overwrite)
     spool = files.scratch_for_folder(out, "spool")
     busy = f"Another `gptlab prepare` is writing {out}. Wait for it, or choose another --out."
-    with _holding(spool, busy), files.writing(out):
+    with _locked(spool, busy), files.writing(out):
         state = fill_spool(spool, sources, tokenizer, workers or os.cpu_count() or 1, max_tokens)
         if not state.documents:
             _empty(spool)
@@ -65,17 +65,19 @@ def prepare(
 @contextmanager
 def tokenised(sources: list[Source], tokenizer: Tokenizer) -> Iterator[TokenFile]:
     """All of the text in a temporary file, after an end of text from which to predict its start."""
-    with tempfile.TemporaryDirectory() as temporary, files.writing(spool := Path(temporary)):
+    with tempfile.TemporaryDirectory() as temporary, files.writing(Path(temporary)):
+        spool = Path(temporary)
         if not fill_spool(spool, sources, tokenizer, os.cpu_count() or 1, None).documents:
             raise UserError(NO_TEXT)
-        with token_writer(path := spool / "all") as file, (spool / "tokens").open("rb") as tokens:
+        path = spool / "all"
+        with token_writer(path) as file, (spool / "tokens").open("rb") as tokens:
             file.write(tokenizer.end_of_text.to_bytes(2, "little"))
             shutil.copyfileobj(tokens, file)
         yield TokenFile.open(path, len(tokenizer.symbols))
 
 
 @contextmanager
-def _holding(spool: Path, busy: str) -> Iterator[None]:
+def _locked(spool: Path, busy: str) -> Iterator[None]:
     """Lock the spool, and remove it if it ends up empty. On NFS the lock has to be closed first."""
     lock = files.lock(spool / LOCK_FILE, if_taken=busy)
     try:
@@ -90,7 +92,7 @@ def _holding(spool: Path, busy: str) -> Iterator[None]:
 
 
 def _empty(spool: Path) -> None:
-    # Progress goes first, so that a kill cannot leave a record of tokens that are gone.
+    # progress.json is deleted first, so that a kill cannot leave a record of tokens that are gone.
     for path in sorted(spool.iterdir(), key=lambda path: path.suffix != ".json"):
         if path.name != LOCK_FILE:
             path.unlink()

@@ -21,7 +21,7 @@ from pydantic import BaseModel
 
 from gpt import console, files
 from gpt.data.prepare.documents import Document, Source
-from gpt.data.prepare.pieces import PIECE_CHARACTERS, cut
+from gpt.data.text_pieces import PIECE_CHARACTERS, cut
 from gpt.data.tokenizer import Tokenizer
 
 INDEX_ENTRY = np.dtype([("end", "<i8"), ("checksum", "<u4")])
@@ -69,11 +69,13 @@ def fill_spool(
         for batch in _encode(_pieces(sources, state.source, state.pieces), tokenizer, workers):
             if not _append(batch, state, tokens, index, limit):
                 break
-            if (now := time.monotonic()) > saved + SECONDS_BETWEEN_SAVES:
+            now = time.monotonic()
+            if now > saved + SECONDS_BETWEEN_SAVES:
                 _save(folder, state, tokens, index)
                 saved = now
             if now > shown + 0.2:
-                shown, rate = now, (state.tokens - tokens_before) / (now - started)
+                shown = now
+                rate = (state.tokens - tokens_before) / (now - started)
                 show(
                     state.tokens if limit else state.source,
                     f"file {state.source + 1:,}/{len(sources):,}  {state.documents:,} documents  "
@@ -85,7 +87,8 @@ def fill_spool(
 
 
 def _earlier_state(folder: Path, job: str) -> SpoolState:
-    if (path := folder / "progress.json").exists():
+    path = folder / "progress.json"
+    if path.exists():
         state = SpoolState.model_validate_json(path.read_bytes())
         if state.job == job:
             console.say(f"Continuing an interrupted job after {state.tokens:,} tokens")
@@ -109,8 +112,13 @@ def _append(
     index: IO[bytes],
     limit: int | None,
 ) -> bool:
-    """Write a batch, and say whether more is wanted."""
-    count, checksum, entries, empty, wanted = state.tokens, state.checksum, [], 0, True
+    """Write a batch, and return whether more tokens are wanted."""
+    # The loop uses local variables, because setting a field of `state` is slow.
+    count = state.tokens
+    checksum = state.checksum
+    entries = []
+    empty = 0
+    wanted = True
     for piece, encoded in batch:
         tokens.write(encoded)
         count += len(encoded) // 2
@@ -124,8 +132,10 @@ def _append(
                 wanted = False
                 break
     index.write(b"".join(entries))
-    state.source, state.pieces = piece.source, piece.number + 1
-    state.tokens, state.checksum = count, checksum
+    state.source = piece.source
+    state.pieces = piece.number + 1
+    state.tokens = count
+    state.checksum = checksum
     state.documents += len(entries)
     state.empty_documents += empty
     return wanted
@@ -142,11 +152,13 @@ def _pieces(sources: list[Source], first_source: int, done: int) -> Iterator[Pie
 def _parts(document: Document, origin: str) -> Iterator[tuple[str, bool]]:
     """A document's pieces, each with whether it is the last. White space alone is empty."""
     pieces = cut(document, PIECE_CHARACTERS, origin)
-    held, has_several = next(pieces, ""), False
-    for piece in pieces:
-        yield held, False
-        held, has_several = piece, True
-    yield ("" if held.isspace() and not has_several else held), True
+    current = next(pieces, "")
+    is_blank = current.isspace()
+    for following in pieces:
+        yield current, False
+        current = following
+        is_blank = False
+    yield ("" if is_blank else current), True
 
 
 def _encode(
@@ -156,12 +168,11 @@ def _encode(
     end = struct.pack("<H", tokenizer.end_of_text)
 
     def encode(batch: list[Piece]) -> list[tuple[Piece, bytes]]:
-        return [
-            (piece, tokenizer.encode(piece.text).tobytes() + end * piece.is_last)
-            if piece.text
-            else (piece, b"")
-            for piece in batch
-        ]
+        encoded = []
+        for piece in batch:
+            ids = tokenizer.encode(piece.text).tobytes() if piece.text else b""
+            encoded.append((piece, ids + end if ids and piece.is_last else ids))
+        return encoded
 
     with ThreadPoolExecutor(workers) as pool:
         ahead: deque[Future[list[tuple[Piece, bytes]]]] = deque()
@@ -173,12 +184,14 @@ def _encode(
 
 
 def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     for piece in pieces:
         batch.append(piece)
         characters += len(piece.text) + 64  # so that tiny documents fill a batch too
         if characters >= BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch

@@ -13,7 +13,8 @@ from support.hub import Repo
 from support.processes import Forked, gptlab
 from support.texts import TEXTS, documents, json_lines, parquet, prepare, tokens
 
-from gpt.data.prepare import pieces, spool
+from gpt.data import text_pieces
+from gpt.data.prepare import spool
 from gpt.data.tokenizer import GPT2_REPO, GPT2_REVISION, gpt2_file, load_tokenizer
 
 WORDS = sorted(set(re.findall("[a-z]+", "".join(topics.values()))))
@@ -45,7 +46,7 @@ def test_cutting_changes_no_id(their_encode, gpt2_tokenizer):
     atoms = [*" \n\t\r\u00a0\u3000\x1c\x85a1.,'\"/_。世é\u0301²", "'s", "'ll", "  ", "\n\n", " the"]
     for _ in range(1500):
         text = "".join(rng.choices(atoms, k=30))
-        cut = list(pieces.cut([text[:11], text[11:]], rng.randint(1, 6)))
+        cut = list(text_pieces.cut([text[:11], text[11:]], rng.randint(1, 6)))
         assert "".join(cut) == text
         assert [i for piece in cut for i in gpt2_tokenizer.encode(piece)] == their_encode(text)
 

@@ -28,7 +28,7 @@ class Member(NamedTuple):
 
 
 def is_archive(file: File) -> bool:
-    """A tar is known by its first bytes too, as a name such as data.xz does not show it."""
+    """A tar is also recognised by its first bytes, because it may have any name."""
     if file.format not in ARCHIVES and not file.is_pipe:
         with suppress(UnreadableError), file.opened() as stream:  # its reader reports any damage
             return bool(TAR_MAGIC.match(stream.read(tarfile.BLOCKSIZE)))
@@ -36,7 +36,7 @@ def is_archive(file: File) -> bool:
 
 
 def members(archive: File) -> Iterator[Member]:
-    """A zip's in order of name, and a tar's in its own order, as it can only be read through."""
+    """A zip's files in order of name. A tar's come in its own order, because it is streamed."""
     with archive.opened() as stream:
         read = _zip_members if archive.format == "zip" else _tar_members
         yield from read(stream, archive.path)
@@ -50,8 +50,9 @@ def _zip_members(stream: IO[bytes], path: PurePath) -> Iterator[Member]:
     with zipfile.ZipFile(stream) as zipped:
         for entry in sorted(zipped.infolist(), key=lambda entry: _inside(entry.filename)):
             if not entry.is_dir() and not stat.S_ISLNK(entry.external_attr >> 16):
-                name, read = _inside(entry.filename), partial(_unzip, zipped, entry)
-                yield Member(name, entry.file_size, File(path / name, read))
+                name = _inside(entry.filename)
+                file = File(path / name, partial(_unzip, zipped, entry))
+                yield Member(name, entry.file_size, file)
 
 
 def _tar_members(stream: Any, path: PurePath) -> Iterator[Member]:
@@ -62,8 +63,9 @@ def _tar_members(stream: Any, path: PurePath) -> Iterator[Member]:
                 raise tarfile.ReadError("the header of one of its files is damaged")
             for info in iter(tar.next, None):
                 if info.isfile():
-                    name, extract = _inside(info.name), partial(tar.extractfile, info)
-                    yield Member(name, info.size, File(path / name, extract), part)
+                    name = _inside(info.name)
+                    file = File(path / name, partial(tar.extractfile, info))
+                    yield Member(name, info.size, file, part)
                 tar.members.clear()  # type: ignore[attr-defined]  # it would keep them all
         # tarfile takes a file that was cut off between two members for a whole one.
         if not stream.peek(1):

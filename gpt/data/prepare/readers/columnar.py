@@ -47,12 +47,13 @@ def _documents(
 
 @contextmanager
 def _on_disk(file: File) -> Iterator[IO[bytes]]:
-    """These formats jump about, so what comes from an archive, a codec or a pipe is copied."""
+    """These formats need to seek, so a compressed, archived or piped file is copied to disk."""
     import pyarrow
 
     with file.opened() as stream, ExitStack() as stack:
         if type(stream) is not io.BufferedReader or not stream.seekable():
-            shutil.copyfileobj(stream, copy := stack.enter_context(tempfile.TemporaryFile()))
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
             copy.seek(0)
             stream = copy
         try:

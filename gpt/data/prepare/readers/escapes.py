@@ -11,15 +11,18 @@ WRITTEN_LINE_BREAK = re.compile(r"\\n(?![a-z])")
 
 
 def are_used(sample: str, separator: str, is_cut: bool, file: object) -> bool:
-    """Whether the start of a table has escapes. It is refused if that could go either way."""
+    """Whether the start of a table uses escapes. An ambiguous table is refused."""
     if "\\" not in sample:
         return False
     others = set(ESCAPE.findall(sample)) - {'"', "\\", "\n", separator}
     is_valid_csv = _has_valid_quotes(sample, separator, is_cut)
-    if not is_valid_csv and _has_valid_quotes(masked(sample), separator, is_cut):
-        if not others:
-            return True
-    elif separator != "\t" or others - LETTERS.keys() or not WRITTEN_LINE_BREAK.search(sample):
+    escapes_quotes = not is_valid_csv and _has_valid_quotes(masked(sample), separator, is_cut)
+    if escapes_quotes and not others:
+        return True
+    may_escape_line_breaks = (
+        separator == "\t" and others <= LETTERS.keys() and WRITTEN_LINE_BREAK.search(sample)
+    )
+    if not escapes_quotes and not may_escape_line_breaks:
         return False
     raise UserError(
         f'{file} has backslashes that may be escapes, such as \\" for a quote or \\n for a line '
@@ -28,12 +31,12 @@ def are_used(sample: str, separator: str, is_cut: bool, file: object) -> bool:
 
 
 def masked(text: str) -> str:
-    """With a plain letter in place of each escape."""
+    """Replace each escape with a plain letter."""
     return ESCAPE.sub("x", text)
 
 
 def for_csv_reader(line: str, separator: str) -> str:
-    """`csv` knows no \\n or \\t, and would drop a backslash that escapes nothing."""
+    """Rewrite a line for `csv`, which knows no \\n or \\t and drops any other backslash."""
 
     def respelt(escape: re.Match[str]) -> str:
         if escape[1] in LETTERS:

@@ -46,16 +46,24 @@ MAGIC_BYTES = {
     b"\x28\xb5\x2f\xfd": ".zst",
 }
 DAMAGE = (
-    *(OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError),
-    *(tarfile.TarError, zipfile.BadZipFile),
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
 )
 
 
 def format_of(path: PurePath) -> str:
     """The suffix, without its dot, that tells what the file holds once it is decompressed."""
-    if (last := path.suffix.lower()) in TAR_CODECS:
+    suffix = path.suffix.lower()
+    if suffix in TAR_CODECS:
         return "tar"
-    return (PurePath(path.stem).suffix.lower() if last in OPENERS else last)[1:]
+    if suffix in OPENERS:
+        suffix = PurePath(path.stem).suffix.lower()
+    return suffix.removeprefix(".")
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class File:
 
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
-        """Decompressed. Damage that turns up in the block is reported as this file's."""
+        """Open and decompress the file. A read error inside the block becomes UnreadableError."""
         try:
             with self.open_raw() as raw:
                 head = raw.peek(len(LFS_STUB))
@@ -96,7 +104,7 @@ class File:
         return UnreadableError(f"Cannot read {self}: {first_line(error)}", "Fetch it again")
 
     def chunks(self, encoding: str) -> Iterator[str]:
-        """Each ends at a line end, if there is one near."""
+        """The text in chunks, each of which ends at a line end if there is one near."""
         return self._decoded(
             encoding, lambda file: file.read(CHUNK_CHARACTERS) + file.readline(CHUNK_CHARACTERS)
         )
@@ -115,11 +123,12 @@ class File:
 
     def _decoded(self, encoding: str, read: Callable[[IO[str]], str]) -> Iterator[str]:
         """What `read` returns until the file ends, with Unix line ends and no byte-order mark."""
-        line, may_garble = 1, not codecs.lookup(encoding).name.startswith("utf")
+        line = 1
+        may_garble = not codecs.lookup(encoding).name.startswith("utf")
         # Bad bytes come through as lone surrogates, so that the message can give their line.
         with self.opened() as raw, io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
             try:
-                while text := read(file):
+                for text in iter(partial(read, file), ""):
                     if may_garble and not text.isascii():
                         self._refuse_utf8(text, encoding)
                         may_garble = False
@@ -133,7 +142,7 @@ class File:
 
     def _refuse_utf8(self, text: str, encoding: str) -> None:
         with suppress(UnicodeError):
-            # Incrementally, as a chunk may end inside a character.
+            # With final=False, because a chunk may end inside a character.
             read = codecs.utf_8_decode(text.encode(encoding, "surrogateescape"), "strict", False)[0]
             if not read.isascii():
                 raise UserError(
@@ -146,5 +155,5 @@ class File:
         if is_binary:
             remedy = "Give a zip or Parquet file its suffix, or try --encoding utf-16"
             return UnreadableError(problem, f"{CONVERT_HINT} {remedy}")
-        remedy = "Convert it, as with `iconv -f cp1252 -t utf-8`, or name its --encoding if no file"
-        return UnreadableError(problem, f"{remedy} has another")
+        remedy = "Convert it, as with `iconv -f cp1252 -t utf-8`, or name all files' --encoding"
+        return UnreadableError(problem, remedy)

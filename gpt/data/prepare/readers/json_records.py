@@ -16,7 +16,7 @@ from gpt.data.prepare.readers.file import File
 from gpt.errors import UserError
 
 NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")  # files that were joined may each have a byte-order mark
-LONGEST_WORD = 16  # an error nearer than this to the buffer's end may be the buffer's fault
+LONGEST_WORD = 16  # an error this near to the buffer's end may only mean that more must be read
 
 
 def read_json(file: File, options: ReadOptions) -> Iterator[Document]:
@@ -39,16 +39,17 @@ def read_json(file: File, options: ReadOptions) -> Iterator[Document]:
 class _Stream:
     """Hands `json` one value at a time, so that a list of any length takes little memory.
 
-    As text, it is the place of the latest value.
+    `str(stream)` gives the file and line of the latest value, for messages.
     """
 
     def __init__(self, file: File, encoding: str) -> None:
-        self.file, self.chunks, self.decode = (
-            file,
-            file.chunks(encoding),
-            json.JSONDecoder().raw_decode,
-        )
-        self.text, self.start, self.position, self.lines_before = "", 0, 0, 0
+        self.file = file
+        self.chunks = file.chunks(encoding)
+        self.decode = json.JSONDecoder().raw_decode
+        self.text = ""  # the buffer
+        self.start = 0  # of the latest value in the buffer
+        self.position = 0  # of the first character that has not been used
+        self.lines_before = 0
 
     def __str__(self) -> str:
         line = 1 + self.lines_before + self.text.count("\n", 0, self.start)
@@ -56,16 +57,19 @@ class _Stream:
 
     def peek(self) -> str:
         """The next character that is not white space, or nothing at the end."""
-        while not (found := NOT_SPACE.search(self.text, self.position)):
+        while True:
+            found = NOT_SPACE.search(self.text, self.position)
+            if found:
+                self.start = self.position = found.start()
+                return found[0]
             self.position = len(self.text)
             if not self._read_on():
                 return ""
-        self.start = self.position = found.start()
-        return found[0]
 
     def take(self, mark: str) -> bool:
         is_there = self.peek() == mark
-        self.position += is_there
+        if is_there:
+            self.position += 1
         return is_there
 
     def value(self) -> object:
@@ -87,8 +91,10 @@ class _Stream:
     def _read_on(self) -> bool:
         if len(self.text) - self.position > MAX_RECORD_CHARACTERS:
             raise self.file.too_long()
-        if not (chunk := next(self.chunks, "")):
+        chunk = next(self.chunks, "")
+        if not chunk:
             return False
         self.lines_before += self.text.count("\n", 0, self.position)
-        self.text, self.start, self.position = self.text[self.position :] + chunk, 0, 0
+        self.text = self.text[self.position :] + chunk
+        self.start = self.position = 0
         return True

@@ -20,7 +20,7 @@ USED_MARKER = re.compile(rf"""{_MARKER}(?:(?<![ "'`(]{_MARKER})|(?![ "'`).,]))""
 def read_text(file: File, options: ReadOptions) -> Iterator[Document]:
     chunks = file.chunks(options.encoding)
     head = next(chunks, "")
-    kind = _looks_like(head[:HEAD_CHARACTERS], options.text_columns[0])
+    kind = _record_format(head[:HEAD_CHARACTERS], options.text_columns[0])
     if kind and not options.format:
         raise UserError(
             f"{file} seems to hold records, and its name does not say so. Add --format {kind}, or "
@@ -49,7 +49,8 @@ def unused_separator(separator: str | None, where: object) -> UserError:
     )
 
 
-def _looks_like(head: str, column: str) -> str | None:
+def _record_format(head: str, column: str) -> str | None:
+    """The format of a supposed text file that starts like JSON records or a table."""
     if JSON_START.match(head) and (f'"{column}"'.lower() in head.lower() or "}\n{" in head):
         return "jsonl"
     first_line = head.lstrip("\n").partition("\n")[0]
@@ -72,11 +73,13 @@ def _refusing_markers(chunks: Iterator[str], file: File) -> Iterator[str]:
 
 
 def _numbered(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, str]]:
-    """Stretches of text, each with the number of its document."""
+    """Split the chunks at separators, and yield each part with the number of its document."""
     pattern = rf"^[ \t]*{re.escape(separator)}[ \t]*(?:\n|\Z)"
     if re.fullmatch("<.+>", separator):  # a special token, which may also stand within a line
         pattern += rf"|{re.escape(separator)}\n?"
-    number, rest, split = 0, "", re.compile(pattern, re.MULTILINE).split
+    split = re.compile(pattern, re.MULTILINE).split
+    number = 0
+    rest = ""
     for chunk in chunks:
         *whole, last = split(rest + chunk)
         for text in whole:

@@ -1,7 +1,7 @@
 """Cut text of any length into pieces, only where that changes no GPT-2 token.
 
 GPT-2 first splits text into words, numbers, runs of punctuation and runs of white space, and no
-token crosses those splits. Two kinds of place always are one, whatever comes before or after.
+token crosses those splits. We cut only at two kinds of place where GPT-2 always splits.
 """
 
 import re
@@ -26,13 +26,15 @@ def cut(chunks: Iterable[str], length: int = PIECE_CHARACTERS, origin: str = "")
     text = ""
     for chunk in chunks:
         # What is left of the earlier chunks was searched already, up to its last two characters.
-        start, search_from = 0, max(length, len(text) - 2)
+        search_from = max(length, len(text) - 2)
         text += chunk
-        while place := _SAFE_CUT.search(text, search_from):
+        start = 0
+        place = _SAFE_CUT.search(text, search_from)
+        while place:
             _check_length(place.start() - start, origin)
             yield text[start : place.start()]
             start = place.start()
-            search_from = start + length
+            place = _SAFE_CUT.search(text, start + length)
         text = text[start:]
         _check_length(len(text), origin)
     if text:
