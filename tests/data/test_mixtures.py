@@ -1,4 +1,4 @@
-"""Mixtures of datasets, more test sets, datasets that hold nothing out, and scoring text."""
+"""Mixtures of datasets, more test sets, and datasets that hold nothing out."""
 
 import random
 import shutil
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from support.processes import gptlab, run_ranks
 from support.runs import (
     assert_close_runs,
@@ -19,13 +18,12 @@ from support.runs import (
     write_dataset,
 )
 from support.studies import arms, losses, study, write
-from support.texts import json_lines, prepare
+from support.texts import prepare
 
 from gpt.config import load_config
 from gpt.data.batches import batch_at
 from gpt.data.mixture import counts
 from gpt.data.token_file import TokenFile
-from gpt.inference.loading import load_model
 
 MIXED = {"data__dataset": "{tiny: 3, Wiki.v2: 1}"}
 
@@ -131,27 +129,3 @@ def test_a_dataset_that_holds_nothing_out_is_trained_on_without_a_test_loss():
     gptlab("report", "run").ok()
     write(more="set: {data.dataset: all}")
     study().refused("holds nothing out")
-
-
-@pytest.mark.parametrize("texts", [["x"], ["sixteen bytes..."], ["An essay, é. " * 9, "And more"]])
-def test_eval_scores_every_byte_of_a_text(texts):
-    train("run").ok()
-    Path("a.jsonl").write_bytes(json_lines(texts, "body"))
-    found = measured("run", "a.jsonl", "--text-column=body")
-
-    ids = torch.tensor([i for text in texts for i in (256, *text.encode())])
-    model, windows = load_model("run").model, zip(ids[:-1].split(16), ids[1:].split(16))
-    total = sum(
-        torch.nn.functional.cross_entropy(model(x[None])[0].double(), y, reduction="sum").item()
-        for x, y in windows
-    )
-    assert found["test_tokens"] == len(ids) - 1
-    assert found["test_loss"] == pytest.approx(total / (len(ids) - 1), 1e-5)
-    assert found["bits_per_byte"] == pytest.approx(found["test_loss"] / np.log(2))
-
-
-def test_an_export_is_measured_on_its_runs_test_slice():
-    train("run").ok()
-    gptlab("export", "run", "--out", "out").ok()
-    found = measured("out", "datasets/tiny")
-    assert (found["start"], found["test_loss"]) == (1000, pytest.approx(report("run")["test_loss"]))

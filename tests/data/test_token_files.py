@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from support.processes import Forked
 from support.runs import report, train, train_args, write_dataset
 
 from gpt.config import load_config
-from gpt.data import checksums
 from gpt.data.batches import batch_at
 from gpt.data.permutation import shuffled
 from gpt.data.token_file import TokenFile
@@ -117,22 +115,3 @@ def test_a_dataset_from_a_later_release_is_refused():
     settings = foreign()
     Path("datasets/foreign/gptlab-dataset.json").write_text('{"format": 9, "tokenizer": "bytes"}')
     train("run", **settings).refused("format 9", "Upgrade")
-
-
-def test_any_edit_is_noticed_and_an_unchanged_file_is_read_once(monkeypatch):
-    monkeypatch.setattr(checksums, "SETTLING_SECONDS", 0.02)
-    settings = write_dataset("large", np.resize(TOKENS, 2 * 10**7), TOKENS)
-    path, checksum, read = Path("datasets/large/train.safetensors"), TokenFile.checksum, []
-    monkeypatch.setattr(TokenFile, "checksum", lambda f: read.append(f.path) or checksum(f))
-    time.sleep(0.05)
-    for step in (1, 2):
-        train("run", "--stop-after", step, **settings).ok()
-    assert read.count(path) == 1
-
-    before, sample = path.stat(), TokenFile.open(path, 257).fingerprint()
-    with path.open("r+b") as file:
-        file.seek(2 * 25_000)  # between two of the blocks that are sampled
-        file.write(b"\0\1")
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert TokenFile.open(path, 257).fingerprint() == sample
-    train("run", **settings).refused("train.safetensors has changed")

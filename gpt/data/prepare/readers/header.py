@@ -56,9 +56,10 @@ def _as_header(line: str, header: Header, header_line: str) -> list[str]:
         return [] if is_title else _most_fields(line, SEPARATORS)
     # In a title, a space follows each comma.
     unspaced = re.compile(re.escape(header.separator) + r"\S")
-    is_title = unspaced.search(header_line) and not unspaced.search(line.rstrip(f"\n{SEPARATORS}"))
+    if unspaced.search(header_line) and not unspaced.search(line.rstrip(f"\n{SEPARATORS}")):
+        return []
     fields = _fields(line, header.separator)
-    return [] if is_title or len(fields) < len(header.names) else fields
+    return fields if len(fields) >= len(header.names) else []
 
 
 def _most_fields(line: str, separators: str) -> list[str]:
