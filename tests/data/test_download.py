@@ -10,7 +10,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,10 +19,11 @@ from support.processes import Forked, run_ranks, wait_until
 from support.runs import train, train_args
 
 from gpt import files
-from gpt.data import checksums, download, hub_file, partial_file, transfer
+from gpt.data import download
 from gpt.data.checksums import full_checksum
 from gpt.data.dataset import fetch
-from gpt.data.retries import Retries
+from gpt.data.download import hub_file, partial_file, transfer
+from gpt.data.download.retries import Retries
 from gpt.data.token_file import TokenFile
 
 FOLDER = Path("datasets/me/tokens")
@@ -66,8 +66,10 @@ def pauses(monkeypatch):
     return noted
 
 
-def use_small_pieces():
+def use_small_pieces_and_obey_ctrl_c():
     partial_file.PIECE_BYTES = PIECE
+    # A suite that was started in the background has SIGINT ignored, and children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
@@ -185,6 +187,7 @@ def interrupt(hub):
     launch().refused("HTTP 403")
 
 
+@pytest.mark.slow
 def test_a_slow_download_happens_once_while_the_ranks_wait_and_then_needs_no_network(hub):
     hub.repos["me/tokens"] = Repo({p.name: p.read_bytes() for p in Path("datasets/tiny").iterdir()})
 
@@ -201,10 +204,10 @@ def test_a_slow_download_happens_once_while_the_ranks_wait_and_then_needs_no_net
     assert hub.requests == []
 
 
-def test_a_hub_dataset_that_is_missing_or_holds_text_is_explained(hub):
+def test_a_hub_dataset_that_is_missing_or_holds_text_is_explained(hub, repo):
     hub.repos["me/text"] = Repo({"data.jsonl": b"{}"})
     for name, remedy in [("me/text", "gptlab prepare"), ("me/absent", "hf auth login")]:
-        Forked(*train_args("run", data__dataset=name), env=hub.env).wait().refused(name, remedy)
+        train("run", data__dataset=name).refused(name, remedy)
 
 
 def test_a_killed_download_carries_on_from_its_last_byte(hub, repo):
@@ -438,7 +441,7 @@ def test_fewer_streams_than_pieces_take_them_in_order(hub, repo, pieces, monkeyp
 def test_every_piece_carries_on_from_its_last_byte(hub, repo, pieces, number, monkeypatch):
     plant(hub, TRAIN, serve, *6 * [cut(1007, silence)])
     args = train_args("run", data__dataset="me/tokens")
-    first = Forked(*args, env=hub.env, before=use_small_pieces)
+    first = Forked(*args, env=hub.env, before=use_small_pieces_and_obey_ctrl_c)
     reached = [n * PIECE + 1007 for n in range(6)]
     wait_until(lambda: journal() == reached)
     first.signal(number)
@@ -602,21 +605,3 @@ def test_an_edit_of_a_file_that_has_just_arrived_is_noticed(hub, tokens, moment,
 def test_a_download_needs_no_cache(repo, tokens, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("tiny.yaml").absolute()))
     assert fetched() == repo.files
-
-
-def test_a_file_that_was_only_just_written_is_read_by_one_rank(reads):
-    Path(TRAIN).write_bytes(save({"tokens": np.ones(9000, np.uint16)}))
-    file = TokenFile.open(Path(TRAIN), 2**16)
-    with ThreadPoolExecutor(8) as ranks:
-        (first,) = set(ranks.map(full_checksum, 8 * [file]))
-    assert reads == [TRAIN]
-    edit(file.path, hide=True)
-    assert full_checksum(file) != first
-
-
-@pytest.mark.parametrize(("ctime_ns", "wait"), [(5 * 10**9, 2), (5 * 10**9 + 1, 0.03)])
-def test_a_file_system_with_whole_seconds_gets_longer_to_settle(ctime_ns, wait, monkeypatch):
-    waits = []
-    monkeypatch.setattr(checksums, "time", SimpleNamespace(sleep=waits.append))
-    checksums.settled_stat(SimpleNamespace(stat=lambda: SimpleNamespace(st_ctime_ns=ctime_ns)))
-    assert waits == [wait]

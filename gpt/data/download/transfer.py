@@ -9,8 +9,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from gpt.data.partial_file import PartialFile, Piece
-from gpt.data.retries import Retries
+from gpt.data.download.partial_file import PartialFile, Piece
+from gpt.data.download.retries import Retries
 
 STREAMS = 16
 TIMEOUT_SECONDS = 30.0
@@ -23,7 +23,8 @@ class Transfer:
     """The streams run for as long as the `with` block, and take the pieces in order."""
 
     def __init__(self, url: str, file: PartialFile, repo: str) -> None:
-        self.url, self.file = url, file
+        self.url = url
+        self.file = file
         self._retries = Retries(repo)
         self._waiting: SimpleQueue[Piece] = SimpleQueue()
         self._outcomes: SimpleQueue[Exception | None] = SimpleQueue()
@@ -79,13 +80,13 @@ class Transfer:
             self._outcomes.put(error)
 
     def _receive(self, piece: Piece) -> None:
-        """One request for the rest of a piece. It goes to the Hub, and so gets a fresh link."""
+        """Request the rest of a piece. The Hub redirects each request to a fresh storage link."""
         if self._retries.cancelled.is_set() or not piece.missing:
             return
         is_last = piece.stop == self.file.size
         wanted = f"bytes={piece.position}-{'' if is_last else piece.stop - 1}"
-        # One byte more than the file should have is kept, so that its size gives it away.
-        limit = piece.stop + is_last
+        # If the server sends too much, one extra byte is kept, so that the size check fails.
+        limit = piece.stop + 1 if is_last else piece.stop
         with _get(self.url, wanted) as response, self.file.appending(piece) as append:
             for chunk in _chunks_from(piece.position, response):
                 if self._retries.cancelled.is_set() or piece.position == limit:
@@ -112,7 +113,7 @@ def _get(url: str, byte_range: str) -> Iterator[Any]:
 
 
 def _chunks_from(position: int, response: Any) -> Iterator[memoryview]:
-    """A server may ignore Range, and begin with what we have already. That is left out."""
+    """The body from `position` on. A server that ignores Range sends earlier bytes too."""
     start = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
     surplus = position - (int(start[1]) if start else 0)
     if surplus < 0:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from gpt import files
 
-# Each is one request. The Hub allows only so many a minute, and hashing waits for the earliest.
+# Each piece is one request. Smaller ones would hit the Hub's rate limit, and larger ones would
+# keep the hashing waiting for the first.
 PIECE_BYTES = 2**26
 JOURNAL_ENTRY = struct.Struct("<QQ")
 
@@ -31,11 +32,12 @@ class Piece:
 
 
 class PartialFile:
-    """Threads may fill it at once, each with a piece of its own."""
+    """Several threads may fill it at once, each with a piece of its own."""
 
     def __init__(self, path: Path, size: int, *, in_order: bool) -> None:
-        """Take up what is at `path`. If it is filled `in_order`, its length tells what it holds."""
-        self.path, self.size = path, size
+        """Resume from what is at `path`. A file filled `in_order` is resumed from its length."""
+        self.path = path
+        self.size = size
         self.journal = path.with_name(f"{path.name}.journal")
         self._piece_bytes = max(1, size) if in_order else PIECE_BYTES
         if in_order or not path.exists():
@@ -51,7 +53,7 @@ class PartialFile:
     def first_gap(self) -> int:
         """Every byte before this one has arrived."""
         for piece in self.pieces:
-            position = piece.position  # once, as its thread may move it meanwhile
+            position = piece.position  # read only once, because another thread moves it
             if position < piece.stop:
                 return position
         return self.size
@@ -91,7 +93,7 @@ class PartialFile:
         return [Piece(number, first, min(first + step, self.size)) for number, first in starts]
 
     def _read_journal(self) -> list[Piece]:
-        """Nothing if it is absent or damaged. The checksum then decides about the bytes."""
+        """No pieces if the journal is missing or damaged. The checksum catches any wrong bytes."""
         with suppress(FileNotFoundError, struct.error):
             entries = list(JOURNAL_ENTRY.iter_unpack(self.journal.read_bytes()))
             if all(position <= stop <= self.size for position, stop in entries):

@@ -1,6 +1,6 @@
-"""Download a dataset from the Hub, carrying on from wherever an earlier launch was cut off.
+"""Download a dataset from the Hub, resuming wherever an earlier launch was interrupted.
 
-huggingface_hub's own download starts again from zero in each process, so only its plumbing is used.
+huggingface_hub's own download starts from zero in each process, so we use only its HTTP session.
 """
 
 import json
@@ -10,13 +10,13 @@ from pathlib import Path
 
 from gpt import files
 from gpt.console import progress, say, size
-from gpt.data.checksums import publish_with_checksum, remember, settled_stat
+from gpt.data.checksums import publish_with_checksum
 from gpt.data.dataset_folder import RECORD_FILE, TRAIN_FILE, VALIDATION_FILE
-from gpt.data.hub_file import HubFile, Verdict
-from gpt.data.partial_file import PartialFile
-from gpt.data.retries import Retries
+from gpt.data.download.hub_file import HubFile
+from gpt.data.download.partial_file import PartialFile
+from gpt.data.download.retries import Retries
+from gpt.data.download.transfer import TIMEOUT_SECONDS, Transfer
 from gpt.data.token_file import CONVERT_HINT
-from gpt.data.transfer import TIMEOUT_SECONDS, Transfer
 from gpt.errors import UserError
 
 PARTIAL_FOLDER = f"{files.SCRATCH}downloading"
@@ -47,7 +47,7 @@ def download(repo: str, folder: Path) -> None:
     for file, partial in partials.items():
         with files.writing(folder / file.name):
             _complete(file, partial, repo)
-    # Only now that all are whole, so that a launch which is cut off leaves no half of a pair.
+    # The files move into place together, so that an interruption leaves no half of a pair.
     with files.writing(folder):
         for file, partial in partials.items():
             publish_with_checksum(partial.path, folder / file.name)
@@ -71,14 +71,14 @@ def remove_partials(folder: Path) -> None:
 
 
 def _remove_client_partials(folder: Path) -> None:
-    """huggingface_hub leaves one for each attempt that was killed, and never reads it again."""
+    """huggingface_hub leaves a partial file for each killed attempt, and never reads it again."""
     for partial in folder.glob(".cache/huggingface/download/*.incomplete"):
         with suppress(OSError):
             partial.unlink()
 
 
 def _list_files(repo: str) -> tuple[list[HubFile], bool]:
-    """The files, with the record before the tokens that mark the end, and whether it is public."""
+    """The files to download, and whether the dataset is public."""
     from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
 
     info = HfApi().dataset_info(repo, files_metadata=True, timeout=TIMEOUT_SECONDS)
@@ -89,8 +89,11 @@ def _list_files(repo: str) -> tuple[list[HubFile], bool]:
             f"text, tokenise it with `gptlab prepare {repo} --out DIR`. {CONVERT_HINT}"
         )
     offered = []
-    for entry in filter(None, map(entries.get, (RECORD_FILE, VALIDATION_FILE, TRAIN_FILE))):
-        name = entry.rfilename
+    # The record comes first, because a folder with both token files counts as complete.
+    for name in (RECORD_FILE, VALIDATION_FILE, TRAIN_FILE):
+        if name not in entries:
+            continue
+        entry = entries[name]
         url = hf_hub_url(repo, name, repo_type="dataset", revision=info.sha)
         # A mirror may list only names.
         length = entry.size or get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
@@ -110,21 +113,17 @@ def _is_in_place(file: HubFile, repo: str, folder: Path) -> bool:
     path = folder / file.name
     if file.name == RECORD_FILE or not path.exists():
         return False
-    stat = settled_stat(path)
-    is_candidate = file.checksum and stat.st_size == file.size
-    verdict = file.verify(path) if is_candidate else None
-    if not verdict or not verdict.matches:
+    is_candidate = file.checksum and path.stat().st_size == file.size
+    if not is_candidate or not file.verify(path):
         raise UserError(
             f"{path} cannot be matched to the present revision of {repo}, from which the other "
             "token file would come. Delete it or move it away, then run the same command again."
         )
-    if verdict.token_checksum:
-        remember(path, stat, verdict.token_checksum)
     return True
 
 
 def _open_partials(wanted: list[HubFile], folder: Path) -> dict[HubFile, PartialFile]:
-    """Take up what an earlier launch has left of these files, and remove what it left of others."""
+    """Open the partial downloads of these files, and remove those of any other files."""
     folder.mkdir(parents=True, exist_ok=True)
     # A power cut can lose bytes that a journal has counted, and only a checksum would show it.
     partials = {
@@ -139,22 +138,20 @@ def _open_partials(wanted: list[HubFile], folder: Path) -> dict[HubFile, Partial
 
 def _complete(file: HubFile, partial: PartialFile, repo: str) -> None:
     """Fetch the rest of a file. A damaged one gets one more try, from its start."""
-    verdict = _fetch_and_verify(file, partial, repo)
-    if not verdict.matches:
-        say(f"{file.name} does not have the Hub's size and checksum. Downloading it again")
-        partial.clear()
-        verdict = _fetch_and_verify(file, partial, repo)
-    if not verdict.matches:
-        partial.clear()
-        raise UserError(
-            f"{file.name} of {repo} arrived twice without the size and checksum that the Hub "
-            "gives. Check the disk and any proxy or HF_ENDPOINT, then run the same command again."
-        )
-    if verdict.token_checksum:
-        remember(partial.path, settled_stat(partial.path), verdict.token_checksum)
+    if _fetch_and_verify(file, partial, repo):
+        return
+    say(f"{file.name} does not have the Hub's size and checksum. Downloading it again")
+    partial.clear()
+    if _fetch_and_verify(file, partial, repo):
+        return
+    partial.clear()
+    raise UserError(
+        f"{file.name} of {repo} arrived twice without the size and checksum that the Hub "
+        "gives. Check the disk and any proxy or HF_ENDPOINT, then run the same command again."
+    )
 
 
-def _fetch_and_verify(file: HubFile, partial: PartialFile, repo: str) -> Verdict:
+def _fetch_and_verify(file: HubFile, partial: PartialFile, repo: str) -> bool:
     """This thread hashes the file close behind the streams, while its bytes are still in memory."""
     is_small = file.name == RECORD_FILE
     with (

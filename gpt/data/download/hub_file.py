@@ -1,4 +1,4 @@
-"""A file as the Hub lists it, and the one pass over its bytes that gives both of its checksums."""
+"""A file as the Hub lists it, and the check of a downloaded copy against that listing."""
 
 import hashlib
 import os
@@ -7,18 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpt.data.checksums import remember, settled_stat
 from gpt.data.token_file import read_header
 from gpt.errors import UserError
 
-BLOCK_BYTES = 2**23  # the first holds any header
-
-
-@dataclass(frozen=True)
-class Verdict:
-    matches: bool
-    """Whether the file has the Hub's size and checksum."""
-    token_checksum: str | None
-    """What `TokenFile.checksum` would give, if it is a token file."""
+BLOCK_BYTES = 2**23  # large enough for any header
 
 
 @dataclass(frozen=True)
@@ -36,18 +29,24 @@ class HubFile:
 
     @property
     def partial_name(self) -> str:
-        """After the content, or else after the revision, which the URL holds."""
+        """A name that changes with the checksum, or else with the revision in the URL."""
         key = hashlib.sha256((self.checksum or self.url).encode()).hexdigest()
         return f"{self.name}.{key[:16]}"
 
-    def verify(self, path: Path, wait_for: Callable[[int], None] = lambda _: None) -> Verdict:
-        """The file may still be arriving. `wait_for(n)` returns once its first n bytes have."""
+    def verify(self, path: Path, wait_for: Callable[[int], None] | None = None) -> bool:
+        """Whether `path` has the Hub's size and checksum. Also caches the checksum of its tokens.
+
+        For a file that is still arriving, `wait_for(n)` returns once its first n bytes are there.
+        """
+        stat = None if wait_for else settled_stat(path)  # so that an edit from now on is noticed
         whole = hashlib.sha256() if self.sha256 else hashlib.sha1(b"blob %d\0" % self.size)
-        tokens, span = hashlib.sha256(), range(0)
+        tokens = hashlib.sha256()
+        span = range(0)
         with path.open("rb") as content, ThreadPoolExecutor(1) as second_core:
             for start in range(0, self.size, BLOCK_BYTES):
                 stop = min(start + BLOCK_BYTES, self.size)
-                wait_for(stop)
+                if wait_for:
+                    wait_for(stop)
                 if start == 0:
                     span = _token_span(path)
                 block = memoryview(os.pread(content.fileno(), stop - start, start))
@@ -56,7 +55,9 @@ class HubFile:
                 hashing.result()
         has_checksum = not self.checksum or whole.hexdigest() == self.checksum
         matches = has_checksum and path.stat().st_size == self.size
-        return Verdict(matches, tokens.hexdigest() if span.stop else None)
+        if matches and span.stop:
+            remember(path, stat or settled_stat(path), tokens.hexdigest())
+        return matches
 
 
 def _token_span(path: Path) -> range:

@@ -20,7 +20,7 @@ AGAIN = "run the same command again, which carries on from what has arrived."
 
 
 class Retries:
-    """Threads may share one. Requests that fail together then count once, and share one pause."""
+    """Retries for several threads. Requests that fail together count once, and share one pause."""
 
     def __init__(self, repo: str) -> None:
         self.repo = repo
@@ -49,7 +49,7 @@ class Retries:
     def _recover(self, error: Exception, pauses_before: int) -> None:
         """Pause before the next attempt, or give up if there should be none."""
         failed = f"Downloading {self.repo} from the Hub failed ({hub_reason(error):.300})"
-        if not _may_pass(error):
+        if not _is_temporary(error):
             raise UserError(
                 f"{failed}. Check data.dataset and, for a private or gated dataset, "
                 "`hf auth login`. Then run the same command again."
@@ -73,7 +73,7 @@ class Retries:
             self._pauses_taken += 1
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_temporary(error: Exception) -> bool:
     from huggingface_hub.errors import HfHubHTTPError, HTTPError
 
     if not isinstance(error, HfHubHTTPError):
