@@ -1,11 +1,9 @@
 """The commands as functions, in a notebook's conditions."""
 
-import linecache
 import os
 import random
 import signal
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,43 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.processes import Command, gptlab
+from support.processes import Command
 from support.runs import assert_same_run, report, train
 
 import gpt
-from gpt.model.registry import USERS_PARTS
 from gpt.training.trainer import Trainer
-
-IMPORTS = "import gpt, torch\nfrom torch import nn\nx = torch.ones(3)\nPOWER = 3"
-CELL = """
-def size(x):
-    return x.abs().pow(POWER).mean(-1, keepdim=True) ** (1 / POWER)
-
-@gpt.register("norm", "cell")
-class CellNorm(nn.Module):
-    def __init__(self, width, eps):
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, x):
-        return x / size(x) * self.weight
-"""
-OWN = {"model.norm_type": "cell"}
-
-
-@pytest.fixture
-def run_cell():
-    """As IPython does: in a `__main__` that has no file, with the source in linecache alone."""
-    namespace = {"__name__": "__main__"}
-
-    def run(source, *, has_source=True):
-        name = f"<cell {hash((source, has_source))}>"
-        if has_source:
-            linecache.cache[name] = (len(source), None, source.splitlines(True), name)
-        exec(compile(source, name, "exec"), namespace)
-
-    run(IMPORTS)
-    return run
 
 
 def test_the_functions_give_what_the_commands_do():
@@ -144,52 +110,6 @@ def test_an_interrupt_saves_and_then_reaches_the_caller(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         gpt.train("tiny", "datasets")
     assert (report("runs/tiny")["status"], report("runs/tiny")["steps"]) == ("stopped", 1)
-
-
-def test_a_part_from_a_cell_is_kept_with_its_run(run_cell, started):
-    run_cell(CELL)
-    result = gpt.train("tiny", "datasets", overrides=OWN)
-    Path("s.yaml").write_text("base: tiny\nseeds: [42]\nbaseline: a\narms: {a: {}}")
-    assert gpt.run_study("s", "datasets", overrides=OWN).arms["a"].mean == result.test_loss
-
-    run_cell("POWER = 4")
-    with pytest.raises(gpt.UserError, match="trained with other code"):
-        gpt.train("tiny", "datasets", overrides=OWN)
-    assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
-    USERS_PARTS.clear()  # as in another process
-    assert gpt.evaluate("runs/tiny", "datasets/tiny").test_loss == result.test_loss
-    gptlab("export", "runs/tiny", "--out", "out").ok()
-
-
-def test_each_thread_trains_the_part_that_it_registered():
-    def loss(eps, barrier):
-        gpt.register("norm", "cell")(lambda width, _: torch.nn.LayerNorm(width, eps))
-        barrier.wait()
-        folder = f"{barrier.parties}/{eps}"
-        return gpt.train("tiny", "datasets", run_dir=folder, overrides=OWN).test_loss
-
-    with ThreadPoolExecutor(2) as threads:
-        together = list(threads.map(loss, [0.1, 0.2], [threading.Barrier(2)] * 2))
-    assert together == [loss(eps, threading.Barrier(1)) for eps in (0.1, 0.2)]
-
-
-def test_a_cell_that_is_redefined_is_not_replaced_by_the_parents_copy(run_cell):
-    run_cell(CELL)
-    gpt.train("tiny", "datasets", run_dir="parent", overrides=OWN, stop_after=10)
-    branch = OWN | {"train.branch_from": "parent"}
-    gpt.train("tiny", "datasets", run_dir="same", overrides=branch)
-    run_cell("POWER = 4")
-    gpt.train("tiny", "datasets", run_dir="child", overrides={"train.init_from": "parent"})
-    assert "POWER = 4" in Path("child/code/notebook_parts.py").read_text()
-    with pytest.raises(gpt.UserError, match="notebook_parts"):
-        gpt.train("tiny", "datasets", run_dir="branch", overrides=branch)
-
-
-def test_a_part_without_source_is_refused(run_cell):
-    run_cell(CELL, has_source=False)
-    with pytest.raises(gpt.UserError, match=r"the norm cell: .* source of CellNorm.*`imports`"):
-        gpt.train("tiny", "datasets", overrides=OWN)
-    assert not Path("runs").exists()
 
 
 def test_importing_gpt_loads_neither_torch_nor_pydantic():

@@ -20,6 +20,7 @@ from gpt.parts.notebook.objects import (
     is_users_function,
     members,
 )
+from gpt.parts.notebook.patches import refuse_patches
 from gpt.parts.notebook.sources import find_definition
 from gpt.parts.notebook.values import call
 from gpt.parts.scopes import GlobalsRewriter
@@ -159,6 +160,7 @@ def _function(name: str, value: Any, writer: "Writer", cls: type | None = None) 
                     )
                 return None
             found, used = _follow(scope[word], attributes)
+            refuse_patches(found, attributes[used:])
             path = [word, *attributes[:used]]
             if ".".join(path) in assigned:
                 raise CopyError(f"{function.__qualname__} assigns to {'.'.join(path)}")

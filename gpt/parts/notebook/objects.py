@@ -52,7 +52,7 @@ def library_name(value: Any) -> tuple[str, str] | None:
     """The module and the name by which it can be imported, the most public first."""
     owner = getattr(value, "__self__", value)  # random.random is a method of a hidden object
     home = getattr(value, "__module__", None) or type(owner).__module__
-    if not is_library(home):
+    if not is_library(home) or is_users_function(value):
         return None
     words = home.split(".")
     modules = [".".join(words[:count]) for count in range(1, len(words) + 1)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpt.parts.notebook.definitions import class_statement, function_statements
 from gpt.parts.notebook.objects import CopyError, has_users_body, is_library, library_name
+from gpt.parts.notebook.patches import refuse_patches
 from gpt.parts.notebook.values import inline_expression, object_statements
 
 Key = tuple[str, int]
@@ -93,6 +94,7 @@ class Writer:
         self._first_names[id(value)] = name
         home = library_name(value)
         if home:
+            refuse_patches(value)
             self._import(f"from {home[0]} import", home[1], name)
             return
         if isinstance(value, type) and not is_library(value.__module__):
