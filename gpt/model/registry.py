@@ -2,9 +2,8 @@
 
 import inspect
 import re
-import sys
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ from torch import nn
 
 from gpt.config import ModelConfig
 from gpt.config.choice import PART_KEYS, Choice, Factory, chosen
-from gpt.errors import USERS_PACKAGE, UserError, suggest
+from gpt.errors import UserError, suggest
 from gpt.model.seeding import seeded
 
 Registered = TypeVar("Registered", bound=Factory)
@@ -24,13 +23,19 @@ Parts = dict[tuple[str, str], Factory]
 
 # gptlab's own parts, by kind and name.
 REGISTRY: dict[str, dict[str, Factory]] = {kind: {} for kind in PART_KEYS}
-# Those of each set of imported files, by its package. A notebook's or a script's are under LIVE.
-USERS_PARTS: dict[str, Parts] = defaultdict(dict)
-LIVE = ""
-# Threads may each register a part under one name, as the trials of a search do.
+# gptlab ships these classes of PyTorch's as parts.
+TORCH_PARTS = {
+    ("norm", "pytorch_layernorm"): nn.LayerNorm,
+    ("norm", "pytorch_rmsnorm"): nn.RMSNorm,
+    ("norm", "no_norm"): nn.Identity,
+}
+# The parts of a notebook or a script. Those of files under `imports` belong to their `Code`.
+USERS_PARTS: Parts = {}
+# Threads may each register a part under the same name, as the trials of a search do.
 _thread = threading.local()
+_importing: ContextVar[Parts | None] = ContextVar("importing", default=None)
 
-# What `forward` gets after x, if it has a place for it.
+# What `forward` gets after x, if it takes a second argument.
 SECOND_ARGUMENTS = {"attention": "context", "block": "context", "positions": "positions"}
 
 
@@ -40,36 +45,51 @@ def register(kind: str, name: str) -> Callable[[Registered], Registered]:
         raise UserError(f"register: {kind!r} is not a kind of part. {suggest(kind, PART_KEYS)}")
     if not re.fullmatch(r"[\w.+-]+", name):
         raise UserError(f"register: {name!r} should have only letters, digits and _ . + -.")
-    package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
     name = name.lower()
 
     def add(factory: Registered) -> Registered:
-        if package == "gpt":
+        imported = _importing.get()
+        if _is_shipped(kind, name, factory):
             REGISTRY[kind][name] = factory
-        elif not package.startswith(USERS_PACKAGE):
-            USERS_PARTS[LIVE][kind, name] = factory  # a cell may be run again
+        elif imported is None:
+            USERS_PARTS[kind, name] = factory  # replaces the old part if a cell is run again
             if threading.current_thread() is not threading.main_thread():
                 vars(_thread).setdefault("parts", {})[kind, name] = factory
-        elif USERS_PARTS[package].setdefault((kind, name), factory) is not factory:
+        elif imported.setdefault((kind, name), factory) is not factory:
             raise UserError(f"Two parts are registered as the {kind} {name}. Rename one.")
         return factory
 
     return add
 
 
+def _is_shipped(kind: str, name: str, factory: Factory) -> bool:
+    """If one of our classes is registered a second time, a user is giving it another name."""
+    if str(getattr(factory, "__module__", "")).startswith("gpt."):
+        return all(factory not in parts.values() for parts in REGISTRY.values())
+    return TORCH_PARTS.get((kind, name)) is factory
+
+
+@contextmanager
+def registering_into(parts: Parts | None) -> Iterator[None]:
+    """Collect in `parts` what a user's file registers while it is imported."""
+    token = _importing.set(parts)
+    try:
+        yield
+    finally:
+        _importing.reset(token)
+
+
 def live_parts() -> Parts:
-    """Those of a notebook or a script. What this thread has registered comes first."""
-    return USERS_PARTS[LIVE] | vars(_thread).get("parts", {})
+    """The parts of a notebook or a script. This thread's own win over those of other threads."""
+    return USERS_PARTS | vars(_thread).get("parts", {})
 
 
 def factory_of(kind: str, choice: Choice) -> Factory:
-    return choice.factory or REGISTRY[kind].get(choice) or USERS_PARTS[LIVE][kind, choice]
+    return choice.factory or REGISTRY[kind].get(choice) or USERS_PARTS[kind, choice]
 
 
 def is_ours(kind: str, choice: Choice) -> bool:
-    factory = factory_of(kind, choice)
-    package = getattr(factory, "func", factory).__module__.partition(".")[0]
-    return REGISTRY[kind].get(choice) is factory and package in ("gpt", "torch")
+    return REGISTRY[kind].get(choice) is factory_of(kind, choice)
 
 
 def instantiate(kind: str, choice: Choice, *arguments: Any, **offered: Any) -> Any:
@@ -105,12 +125,14 @@ def placed(place: Place) -> Iterator[None]:
 
 def current_layer() -> int | None:
     """The number, from 0, of the block that is being made."""
-    return place.layer if (place := _place.get()) else None
+    place = _place.get()
+    return place.layer if place else None
 
 
 def make(kind: str, config: ModelConfig, width: int | None = None) -> nn.Module:
     """A new module of the part that the config names. A norm may have another `width`."""
-    parent, choice = _place.get() or Place((0,)), chosen(config, kind)
+    choice = chosen(config, kind)
+    parent = _place.get() or Place((0,))
     number = parent.made[kind]
     parent.made[kind] += 1
     place = Place((*parent.key, kind, number), number if kind == "block" else parent.layer)
@@ -127,7 +149,7 @@ def make(kind: str, config: ModelConfig, width: int | None = None) -> nn.Module:
 
 
 def kind_of(module: nn.Module) -> str | None:
-    """None for a module that is inside a part, or around the parts."""
+    """The kind of part that `make` made this module as. None for any other module."""
     return vars(module).get("_gptlab_kind")
 
 

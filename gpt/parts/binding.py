@@ -16,12 +16,9 @@ Blame = Callable[[str], object]
 
 
 def available(kind: str, imported: Parts) -> dict[str, Factory]:
-    """The user's part wins, so that a name that we ship later does not take it away."""
-
-    def of_kind(parts: Parts) -> dict[str, Factory]:
-        return {name: factory for (its_kind, name), factory in parts.items() if its_kind == kind}
-
-    return REGISTRY[kind] | of_kind(live_parts()) | of_kind(imported)
+    """A user's part wins over a shipped one, so shipping a new name never changes a user's run."""
+    parts = shipped_parts() | live_parts() | imported
+    return {name: factory for (its_kind, name), factory in parts.items() if its_kind == kind}
 
 
 def shipped_parts() -> Parts:
@@ -37,7 +34,9 @@ def bind(section: Settings, kinds: Iterable[str], imported: Parts, blame: Blame)
 
 
 def _bind(kind: str, choice: Choice, imported: Parts, blame: Blame) -> Choice:
-    key, name, factories = PART_KEYS[kind], str(choice), available(kind, imported)
+    key = PART_KEYS[kind]
+    name = str(choice)
+    factories = available(kind, imported)
     if name not in factories:
         raise UserError(
             f"{blame(key)}: unknown {key} {name!r}. {suggest(name, factories)} A part of your own "
@@ -48,7 +47,8 @@ def _bind(kind: str, choice: Choice, imported: Parts, blame: Blame) -> Choice:
     values = {}
     for word, value in choice.options.items():
         where = f"{blame(f'{key}.{word}')}: {key}.{word}"
-        if (option := word if word in options else spellings.get(word)) is None:
+        option = word if word in options else spellings.get(word)
+        if option is None:
             hint = suggest(word, options) if options else "It has no options."
             if word in SET_ELSEWHERE and kind == ("norm" if word == "eps" else "optimizer"):
                 hint = f"Set {SET_ELSEWHERE[word]}."

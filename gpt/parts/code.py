@@ -12,22 +12,28 @@ from typing import Any
 
 from gpt import files
 from gpt.errors import UserError, suggest
+from gpt.model.registry import Parts
+from gpt.parts.syntax import dotted, imports_in
 
 MAX_FILES, MAX_BYTES = 200, 2**20
-# A file of the user's may have such a name, but never stands in for the module.
+# A user's file may have one of these names, but importing the name still gives the real module.
 RESERVED = {"gpt", "torch", *sys.stdlib_module_names}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Code:
     """Files that import each other as if they lay in one folder."""
 
     files: dict[str, bytes] = field(default_factory=dict)
     """By their paths in that folder."""
     imports: tuple[str, ...] = ()
-    """Those that are run. The others are what these import."""
+    """The files that the config lists. The others are imported by these."""
     origins: dict[str, str] = field(default_factory=dict)
     """Where each was read, for messages and tracebacks."""
+    package: str = field(default="", init=False, compare=False)
+    """The Python package in which `run_code` ran the files."""
+    parts: Parts | None = field(default=None, init=False, compare=False)
+    """The parts that the files registered. None until `run_code` has run them."""
 
     @classmethod
     def of(cls, name: str, source: str) -> "Code":
@@ -49,7 +55,7 @@ class Code:
         return plain | {module_name(name): name for name in self.files}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the classes that running it has made."""
+        """Pickle the files only, since another process has to run them again."""
         return Code, (self.files, self.imports, self.origins)
 
     def __or__(self, other: "Code") -> "Code":
@@ -65,7 +71,8 @@ class Code:
 
 def module_name(file: str) -> str:
     parts = Path(file).with_suffix("").parts
-    parts = parts[:-1] if parts[-1] == "__init__" and len(parts) > 1 else parts
+    if parts[-1] == "__init__" and len(parts) > 1:
+        parts = parts[:-1]
     name = ".".join(part.replace(".", "_") for part in parts)
     return f"{name}_" if name in RESERVED else name
 
@@ -75,12 +82,6 @@ def is_users(module: str, modules: Iterable[str]) -> bool:
     return package in modules and package not in RESERVED
 
 
-def imported_module(node: ast.ImportFrom, importer: str) -> str:
-    """The absolute name of what a `from` in the file `importer` names. It is empty for the top."""
-    folder = Path(importer).parts[: -node.level] if node.level else ()
-    return ".".join([*folder, *filter(None, [node.module])])
-
-
 def read_code(paths: Iterable[Path], origin: object) -> Code:
     """These files, and every file in or below their folders that they import."""
     code = Code()
@@ -88,20 +89,26 @@ def read_code(paths: Iterable[Path], origin: object) -> Code:
         if path.suffix != ".py" or not path.is_file():
             nearby = sorted(file.name for file in path.parent.glob("*.py"))
             hint = suggest(path.name, nearby) if nearby else "Give the path of a .py file."
-            raise UserError(f"{origin}: imports names {path}, which is no Python file. {hint}")
-        found: dict[str, bytes] = {}
-        waiting = [path.name]
-        while waiting:
-            if (name := waiting.pop()) not in found:
-                found[name] = files.head(path.parent / name, MAX_BYTES + 1)
-                if len(found) > MAX_FILES or len(found[name]) > MAX_BYTES:
-                    raise UserError(
-                        f"{path} and what it imports are over the limit of {MAX_FILES} files of "
-                        "1 MiB each. Install the bulk of it as a package."
-                    )
-                waiting += _imported_files(found[name], name, path.parent)
-        code |= Code(found, (path.name,), {name: str(path.parent / name) for name in found})
+            raise UserError(f"{origin}: imports names {path}, which is not a Python file. {hint}")
+        code |= _read_with_imports(path)
     return code
+
+
+def _read_with_imports(path: Path) -> Code:
+    found: dict[str, bytes] = {}
+    waiting = [path.name]
+    while waiting:
+        name = waiting.pop()
+        if name in found:
+            continue
+        found[name] = files.head(path.parent / name, MAX_BYTES + 1)
+        if len(found) > MAX_FILES or len(found[name]) > MAX_BYTES:
+            raise UserError(
+                f"{path} and what it imports are over the limit of {MAX_FILES} files of "
+                "1 MiB each. Install most of it as a package."
+            )
+        waiting += _imported_files(found[name], name, path.parent)
+    return Code(found, (path.name,), {name: str(path.parent / name) for name in found})
 
 
 def _imported_files(source: bytes, name: str, folder: Path) -> Iterator[str]:
@@ -110,15 +117,12 @@ def _imported_files(source: bytes, name: str, folder: Path) -> Iterator[str]:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         where = "".join(traceback.format_exception_only(error)).rstrip()
         raise UserError(
-            f"{folder / name} is not valid Python in UTF-8. Mend it.\n{where}"
+            f"{folder / name} is not valid Python in UTF-8. Fix it.\n{where}"
         ) from error
-    modules = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            modules += [f"{imported_module(node, name)}.{a.name}".lstrip(".") for a in node.names]
-    for parts in (module.split(".") for module in modules if is_users(module, module.split("."))):
-        for stem in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
-            candidates = (f"{stem}.py", f"{stem}/__init__.py")
-            yield from (file for file in candidates if (folder / file).is_file())
+    for imported in imports_in(tree, name):
+        words = (imported.submodule or dotted(imported.module, imported.item)).split(".")
+        if words[0] not in RESERVED:
+            for count in range(1, len(words) + 1):
+                stem = "/".join(words[:count])
+                candidates = (f"{stem}.py", f"{stem}/__init__.py")
+                yield from (file for file in candidates if (folder / file).is_file())

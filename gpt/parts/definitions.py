@@ -1,16 +1,32 @@
 """A run's code: the definitions that it can reach, in the user's files and in gptlab's."""
 
 import ast
+import functools
 import hashlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from gpt.config.choice import PART_KEYS
 from gpt.parts.code import Code, module_name
-from gpt.parts.modules import Module, changed_names, package_sources, users_sources
-from gpt.parts.reach import DEFINITIONS, Reach, essence
-from gpt.parts.scopes import bound_names
-from gpt.parts.syntax import called_name, is_registration, registered_parts, strings_in
+from gpt.parts.modules import (
+    Module,
+    Modules,
+    Reference,
+    changed_names,
+    package_module,
+    package_sources,
+    users_sources,
+)
+from gpt.parts.reach import Reach
+from gpt.parts.scopes import DEFINITIONS, bound_names
+from gpt.parts.syntax import (
+    called_name,
+    imports_in,
+    is_registration,
+    remove_docstrings_and_metrics,
+    strings_in,
+)
 
 # These parts of gptlab read settings, fetch, check, save and report. They do not decide a result.
 NOT_COUNTED = (
@@ -47,14 +63,15 @@ class Definitions:
     own: dict[str, str]
     """For each of the user's files, the text of what was reached in it."""
     package: dict[str, str]
+    """The same for gptlab's files."""
     own_statements: dict[str, set[ast.stmt]]
-    """By module."""
+    """By module, without docstrings and calls of `log_metric`."""
     outside_imports: set[str]
-    """The modules that those import, and that are in neither set of files."""
+    """The other modules that those statements import."""
 
-    def own_trees(self) -> Iterator[ast.Module]:
+    def own_trees(self) -> Iterator[ast.stmt]:
         for statements in self.own_statements.values():
-            yield from map(essence, statements)
+            yield from statements
 
 
 def digest(texts: Mapping[str, str]) -> str:
@@ -70,19 +87,19 @@ def reachable_definitions(
     words: Collection[str] = (),
     entry_points: Collection[str] = ENTRY_POINTS,
 ) -> Definitions:
-    """A part may make another by its name, so one that `words` or a string names counts too."""
+    """A part may make another by name, so a part that `words` or a string names counts too."""
     counted = {name: text for name, text in package.items() if not name.startswith(NOT_COUNTED)}
     users, ours = users_sources(code), package_sources(counted)
-    reach = Reach(lambda name: users(name) or ours(name))
-    own_modules = _modules(reach, code.files)
-    have_parts = [name for name, text in counted.items() if b"register" in text or b"NORMS" in text]
-    our_modules = _modules(reach, have_parts)
+    modules = Modules(lambda name: users(name) or ours(name), remove_docstrings_and_metrics)
+    reach = Reach(modules)
+    own_modules = _load(modules, map(module_name, code.files))
+    with_parts = [file for file, source in counted.items() if b"register(" in source]
+    our_modules = _load(modules, map(package_module, with_parts))
 
     for entry_point in entry_points:
         home, _, name = entry_point.rpartition(".")
-        module = reach.module(home)
-        if module:
-            reach.add_global(module, name)
+        for module in _load(modules, [home]):
+            reach.add_global(Reference(module, name))
     _add_side_effects(reach, own_modules)
     if not _add_parts(reach, own_modules, own_parts):
         for module in own_modules:  # the name is computed, so any statement may register it
@@ -90,39 +107,31 @@ def reachable_definitions(
     _add_parts(reach, our_modules, shipped_parts)
 
     statements = [statement for module in own_modules for statement in reach.statements[module]]
-    words = {*words, *(word for statement in statements for word in strings_in(essence(statement)))}
-    for modules in (own_modules, our_modules):
-        registered = {part for _, _, parts in _registrations(modules) for part in parts}
-        _add_parts(reach, modules, {(kind, name) for kind, name in registered if name in words})
+    words = {*words, *(word for statement in statements for word in strings_in(statement))}
+    named_parts = {(kind, word) for kind in PART_KEYS for word in words}
+    _add_parts(reach, own_modules + our_modules, named_parts)
 
-    folders = {module.name.rpartition(".")[0] for module in reach.statements}
-    loaded = filter(None, [*reach.statements, *map(reach.module, sorted(folders - {"", "gpt"}))])
-    _add_side_effects(reach, list(loaded))
+    folders = {module.name.rpartition(".")[0] for module in reach.statements} - {"", "gpt"}
+    _add_side_effects(reach, [*reach.statements, *_load(modules, sorted(folders))])
 
-    reached = [module for module in reach.statements if module not in own_modules]
-    imported = {name for module in own_modules for name in _imported_names(reach, module)}
+    imported = {name for module in own_modules for name in _imported_modules(reach, module)}
     return Definitions(
         own=_texts(reach, own_modules),
-        package=_texts(reach, reached),
+        package=_texts(reach, [m for m in reach.statements if m not in own_modules]),
         own_statements={module.name: reach.statements[module] for module in own_modules},
-        outside_imports={name for name in imported if not reach.module(name)},
+        outside_imports={name for name in imported if not modules.sources(name)},
     )
 
 
-def _modules(reach: Reach, files: Collection[str]) -> list[Module]:
-    names = ("gpt" if file == "gpt/__init__.py" else module_name(file) for file in files)
-    return [module for module in map(reach.module, names) if module]
+def _load(modules: Modules, names: Iterable[str]) -> list[Module]:
+    return [module for module in map(modules.get, names) if module]
 
 
-def _imported_names(reach: Reach, module: Module) -> Iterator[str]:
-    for _, imported in reach.imports[module]:
-        yield imported.module
+def _imported_modules(reach: Reach, module: Module) -> set[str]:
+    imports = set(reach.imports[module])
     for statement in reach.statements[module]:
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module:
-                yield node.module
+        imports.update(imports_in(statement, module.file))
+    return {name for found in imports for name in (found.module, found.submodule) if name}
 
 
 def _texts(reach: Reach, modules: list[Module]) -> dict[str, str]:
@@ -130,20 +139,29 @@ def _texts(reach: Reach, modules: list[Module]) -> dict[str, str]:
     return {module.file: reach.text(module) for module in modules if reach.statements[module]}
 
 
-def _registrations(modules: list[Module]) -> Iterator[tuple[Module, ast.stmt, set[PartName]]]:
+def _add_parts(reach: Reach, modules: list[Module], wanted: Collection[PartName]) -> bool:
+    """Add the statements that register these parts. Returns whether it found them all."""
+    found = set()
     for module in modules:
         for statement in module.body:
-            yield module, statement, registered_parts(statement)
-
-
-def _add_parts(reach: Reach, modules: list[Module], wanted: Collection[PartName]) -> bool:
-    """Returns whether it found them all."""
-    found = set()
-    for module, statement, parts in _registrations(modules):
-        if not parts.isdisjoint(wanted):
-            reach.add_statement(module, statement)
-            found |= parts
+            parts = _registered_parts(statement)
+            if not parts.isdisjoint(wanted):
+                reach.add_statement(module, statement)
+                found |= parts
     return found >= set(wanted)
+
+
+@functools.lru_cache(2**12)
+def _registered_parts(statement: ast.stmt) -> set[PartName]:
+    """Only those whose kind and name are written as constants."""
+    parts = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call) and is_registration(node):
+            keywords = sorted(node.keywords, key=lambda keyword: keyword.arg or "")  # kind, name
+            match [*node.args, *(keyword.value for keyword in keywords)]:
+                case [ast.Constant(str(kind)), ast.Constant(str(name))]:
+                    parts.add((kind, name.lower()))
+    return parts
 
 
 def _add_side_effects(reach: Reach, modules: list[Module]) -> None:
@@ -163,7 +181,7 @@ def _has_side_effects(module: Module, statement: ast.stmt) -> bool:
         return False
     if any(ACTIONS.search(called_name(node) or "") for node in ast.walk(statement)):
         return True
-    changed = set(changed_names(statement))
+    changed = changed_names(statement)
     if changed - module.writers.keys():
         return True
     return not changed and not any(bound_names(statement))

@@ -12,19 +12,23 @@ from gpt.parts.code import Code, module_name
 from gpt.parts.importer import run_code
 from gpt.parts.linker import Linker
 from gpt.parts.modules import users_sources
+from gpt.parts.syntax import called_name
 
 PARTS_FILE = "parts.py"
 
 
 def link_parts(linker: Linker, parts: Parts, modules: Iterable[str]) -> list[str]:
-    """Keep their definitions. Returns the lines that register them.
+    """Keep the parts' definitions. Returns the lines that register them.
 
-    What has no name of its own, such as a lambda, is looked for in `modules`, by the part's name.
+    For a part that has no global name, such as a lambda, it keeps the statement in `modules` that
+    registers it.
     """
-    lines, modules = [], list(modules)
+    lines = []
+    modules = list(modules)
     for (kind, name), factory in parts.items():
         try:
-            if home := _home(factory):
+            home = _home(factory)
+            if home:
                 linked = linker.link(*home)
                 lines.append(f"{linker.link('gpt', 'register')}({kind!r}, {name!r})({linked})")
             elif not any(linker.link_statements(m, partial(_registers, name)) for m in modules):
@@ -38,9 +42,10 @@ def link_parts(linker: Linker, parts: Parts, modules: Iterable[str]) -> list[str
 
 
 def extract(code: Code, wanted: Iterable[tuple[str, str]], file: str = PARTS_FILE) -> Code:
-    """One file with those of the wanted kinds and names that `code` defines, and nothing else."""
+    """One file that holds only the `wanted` parts of `code`, given by kind and name."""
     defined = run_code(code)
-    if not (parts := {key: defined[key] for key in wanted if key in defined}):
+    parts = {key: defined[key] for key in wanted if key in defined}
+    if not parts:
         return Code()
     linker = Linker(users_sources(code))
     lines = link_parts(linker, parts, map(module_name, code.files))
@@ -49,14 +54,16 @@ def extract(code: Code, wanted: Iterable[tuple[str, str]], file: str = PARTS_FIL
 
 def _home(factory: Factory) -> tuple[str, str] | None:
     """The module and the global under which it can be found."""
-    module, name = getattr(factory, "__module__", ""), getattr(factory, "__qualname__", "")
+    module = getattr(factory, "__module__", "")
+    name = getattr(factory, "__qualname__", "")
     if getattr(sys.modules.get(module), name, None) is not factory:
         return None
-    return (module.partition(".")[2] if module.startswith(USERS_PACKAGE) else module), name
+    if module.startswith(USERS_PACKAGE):
+        module = module.partition(".")[2]
+    return module, name
 
 
 def _registers(name: str, statement: ast.stmt) -> bool:
     nodes = list(ast.walk(statement))
     texts = {str(node.value).lower() for node in nodes if isinstance(node, ast.Constant)}
-    words = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
-    return name in texts and bool(words & {"register", "NORMS"})
+    return name in texts and "register" in map(called_name, nodes)

@@ -1,7 +1,7 @@
 """Run the user's files from memory, in a package of their own.
 
-Python's own import would give a notebook the version that it saw first, could not hold two versions
-of a file at once, and trusts bytecode that is a second old.
+Python's own import will not do. It keeps the first version of a file that it saw, cannot hold two
+versions at once, and may use stale bytecode for a file that was edited within the same second.
 """
 
 import builtins
@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from gpt.errors import USERS_PACKAGE
-from gpt.model.registry import USERS_PARTS, Parts
+from gpt.model.registry import Parts, registering_into
 from gpt.model.seeding import seeded
 from gpt.parts.code import Code, is_users, module_name
 from gpt.parts.inputs import watch_opened_files
@@ -24,21 +24,23 @@ _numbers = itertools.count()
 
 def run_code(code: Code) -> Parts:
     """Returns the parts that it registers. Each Code is run once."""
-    if "parts" not in vars(code):
+    if code.parts is None:
         importer = _Importer(code)
-        vars(code)["package"] = importer.package
+        code.package = importer.package
         if code.files:
             watch_opened_files()
-        with seeded("imports"):  # what a file draws as it is run is the same on every rank
+        with seeded("imports"):  # so that every rank draws the same random numbers
             for file in code.imports:
                 importer.load(module_name(file))
-        vars(code)["parts"] = USERS_PARTS.pop(importer.package, {})
-    return vars(code)["parts"]
+        code.parts = dict(importer.parts)
+    return code.parts
 
 
 class _Importer:
     def __init__(self, code: Code) -> None:
-        self.code, self.modules = code, code.modules
+        self.code = code
+        self.modules = code.modules
+        self.parts: Parts = {}
         self.package = f"{USERS_PACKAGE}{next(_numbers)}"
         self.builtins = vars(builtins) | {"__import__": self.import_}
 
@@ -52,14 +54,17 @@ class _Importer:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
         module = sys.modules[full_name] = ModuleType(full_name)
-        if file := self.modules.get(name):
-            source, path = decode_source(self.code.files[file]), self.code.origins[file]
+        file = self.modules.get(name)
+        if file:
+            source = decode_source(self.code.files[file])
+            path = self.code.origins[file]
             # Tracebacks then show what ran, whatever the file holds by now.
             linecache.cache[path] = (len(source), None, source.splitlines(True), path)
             is_package = file.endswith("/__init__.py")
             package = full_name if is_package else full_name.rpartition(".")[0]
             vars(module).update(__file__=path, __package__=package, __builtins__=self.builtins)
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            with registering_into(self.parts):
+                exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         if parent:
             setattr(parent, last, module)
         return module
@@ -75,7 +80,8 @@ class _Importer:
         if level and globals:
             name = resolve_name("." * level + name, globals["__package__"]).partition(".")[2]
         elif not is_users(name, self.modules):
-            return __import__(name, globals, locals, fromlist, level)
+            with registering_into(None):  # a library runs only once, so its parts are global
+                return __import__(name, globals, locals, fromlist, level)
         module = self.load(name)
         for inner in (f"{name}.{item}".lstrip(".") for item in fromlist or ()):
             if inner in self.modules:

@@ -19,12 +19,12 @@ from gpt import files
 from gpt.errors import USERS_PACKAGE
 from gpt.parts.code import Code
 from gpt.parts.definitions import Definitions
-from gpt.parts.syntax import strings_in, without_docstrings_and_metrics
+from gpt.parts.syntax import first_line_number, remove_docstrings_and_metrics, strings_in
 
 INSTALLED = (sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
-# Compiled libraries and importlib open these in ways that we do not see, so their names count.
+# Compiled libraries and importlib open these without our seeing it, so naming one counts.
 NAMED_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".json", ".model", ".py")
-# These differ between the processes of one run, or are secrets with no say in its result.
+# These differ between the processes of one run, or are secrets that do not affect it.
 IGNORED_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|CUDA_VISIBLE_DEVICES|SLURM_.*"
     r"|OMP_NUM_THREADS|HOME|HF_TOKEN|.*_API_KEY"
@@ -44,12 +44,15 @@ def watch_opened_files() -> None:
 
 
 def input_checksums(code: Code, definitions: Definitions, words: Iterable[str]) -> dict[str, str]:
-    """By a file's full path, or by $NAME for a variable. `words` are the text of the options."""
+    """By a file's full path, or by $NAME for a variable. `words` are the parts' text options."""
     words = {*words, *(word for tree in definitions.own_trees() for word in strings_in(tree))}
+    # A module that `importlib` loads may register a part, though no import statement names it.
+    homes = {str(getattr(part, "__module__", "")) for part in (code.parts or {}).values()}
+    homes = {home for home in homes if not home.startswith(USERS_PACKAGE)}
     paths = {
         *files_read(code, definitions),
         *_files_named(code, words),
-        *_outside_modules(definitions.outside_imports),
+        *_outside_modules(definitions.outside_imports | homes),
     }
     paths -= {Path(origin).absolute() for origin in code.origins.values()}
     names = [*sorted(map(str, paths)), *sorted(_variables(definitions))]
@@ -62,46 +65,44 @@ def input_checksum(name: str) -> str:
     elif not Path(name).is_file():
         return "missing"
     elif name.endswith(".py"):
-        content = ast.unparse(without_docstrings_and_metrics(ast.parse(Path(name).read_bytes())))
+        tree = ast.parse(Path(name).read_bytes())
+        remove_docstrings_and_metrics(tree)
+        content = ast.unparse(tree)
     else:
         return files.checksum(Path(name))
     return hashlib.sha256(content.encode()).hexdigest()
 
 
 def has_read_files(code: Code) -> bool:
-    return bool(_reads[vars(code).get("package", "")])
+    return bool(_reads[code.package])
 
 
 def files_read(code: Code, definitions: Definitions) -> Iterator[Path]:
-    """Those that these definitions have opened so far. A file that they also write is no input."""
+    """The files that these definitions have read so far, except those that they also write."""
 
     def is_reached(line: Line) -> bool:
         module, number = line
         for statement in definitions.own_statements.get(module, ()):
-            first = min(node.lineno for node in [statement, *_decorators(statement)])
-            if first <= number <= (statement.end_lineno or first):
+            if first_line_number(statement) <= number <= (statement.end_lineno or 0):
                 return True
         return False
 
-    for path, lines in list(_reads[vars(code).get("package", "")]):
+    for path, lines in list(_reads[code.package]):
         if path not in _written and path.is_file() and all(map(is_reached, lines)):
             yield path
-
-
-def _decorators(statement: ast.stmt) -> list[Any]:
-    return getattr(statement, "decorator_list", [])
 
 
 def _note_opened_file(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open" or isinstance(arguments[0], int):
         return
-    package, lines = "", []
+    package = ""
+    lines = []
     for frame, number in traceback.walk_stack(inspect.currentframe()):
         home, _, module = str(frame.f_globals.get("__name__")).partition(".")
         if home.startswith(USERS_PACKAGE):
             package = home
             lines.append((module, number))
-        elif not lines and _works_for_itself(f"{home}.{module}"):
+        elif not lines and _opens_its_own_files(f"{home}.{module}"):
             return
     path = Path(os.fsdecode(arguments[0])).absolute()
     if package and arguments[2] & (os.O_WRONLY | os.O_RDWR):
@@ -110,8 +111,8 @@ def _note_opened_file(event: str, arguments: tuple[Any, ...]) -> None:
         _reads[package].add((path, tuple(lines)))
 
 
-def _works_for_itself(module: str) -> bool:
-    """Imports, tracebacks and torch's compiler open files that are no data of the user's."""
+def _opens_its_own_files(module: str) -> bool:
+    """Imports, tracebacks and torch's compiler open files that are not the user's data."""
     return module.startswith(
         ("importlib._bootstrap", "linecache.", "torch._dynamo", "torch._inductor")
     )
@@ -148,12 +149,13 @@ def _outside_modules(names: Collection[str]) -> set[Path]:
 
 
 def _variables(definitions: Definitions) -> set[str]:
-    """Any string near a use of the environment may name a variable, or start the names of some."""
-    names: set[str] = set()
+    """If the code reads the environment, its strings may be variables' names or their prefixes."""
     trees = list(definitions.own_trees())
-    users = [tree for tree in trees if re.search(r"\b(environ|getenv)\b", ast.unparse(tree))]
-    for tree in trees if users else ():
-        names |= {word for word in strings_in(tree) if tree in users or word.isupper()}
+    readers = [tree for tree in trees if re.search(r"\b(environ|getenv)\b", ast.unparse(tree))]
+    if not readers:
+        return set()
+    names = {word for tree in readers for word in strings_in(tree)}
+    names |= {word for tree in trees for word in strings_in(tree) if word.isupper()}
     prefixes = tuple(name for name in names if name.isupper() and name.endswith("_"))
     names |= {name for name in os.environ if name.startswith(prefixes)}
     names = {name for name in names if name.isidentifier() and name != "_"}

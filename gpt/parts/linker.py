@@ -7,127 +7,103 @@ clash are numbered.
 import ast
 import builtins
 import copy
-import itertools
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from gpt.parts.modules import Import, Module, Sources, parse_module
-from gpt.parts.scopes import GlobalsRewriter
-from gpt.parts.syntax import is_registration, without_docstrings
+from gpt.parts.modules import Module, Modules, Reference, Sources
+from gpt.parts.scopes import rename_globals, unused_name
+from gpt.parts.syntax import Import, dotted, imports_in, remove_docstrings, remove_registration
 
 
 class Linker:
     def __init__(self, sources: Sources, stand_ins: Mapping[str, str] | None = None) -> None:
         """`stand_ins` replaces some definitions with others, by their dotted names."""
-        self.sources, self.stand_ins = sources, stand_ins or {}
-        self.modules: dict[str, Module] = {}
+        self.modules = Modules(sources, remove_docstrings)
+        self.stand_ins = stand_ins or {}
         self.names: dict[str, str] = {}
-        self.import_lines: dict[str, None] = {}
+        """What the file calls each global, by its dotted name."""
+        self.import_lines: set[str] = set()
         self.kept: dict[ast.stmt, ast.stmt] = {}
+        """Each statement that goes into the file, and its renamed copy."""
+        self.needs: dict[Module, list[Module]] = defaultdict(list)
 
-    def link(self, module: str, name: str) -> str:
+    def link(self, module_name: str, name: str) -> str:
         """Keep a module's global, and return what the file calls it."""
-        found = self._follow(Import(module, name, f"from {module} import {name} as {{}}"))
-        if not isinstance(found, str):
-            raise LookupError(f"{module} defines no {name}")
-        return found
+        module = self.modules.get(module_name)
+        if not module:
+            return self._import(Import(name, module_name, name))
+        linked = self._link(module, name, ())
+        if not linked:
+            raise LookupError(f"{module_name} defines no {name}")
+        return linked[0]
 
-    def link_statements(self, module: str, is_wanted: Callable[[ast.stmt], bool]) -> bool:
-        """Keep statements for what they do. Returns whether there were any."""
-        found = self._module(module)
-        wanted = [statement for statement in found.body if is_wanted(statement)] if found else []
+    def link_statements(self, module_name: str, is_wanted: Callable[[ast.stmt], bool]) -> bool:
+        """Keep statements with their registrations. Returns whether there were any."""
+        module = self.modules.get(module_name)
+        if not module:
+            return False
+        wanted = [statement for statement in module.body if is_wanted(statement)]
         for statement in wanted:
-            self._keep(self.modules[module], statement, as_it_is=True)
+            self._keep(module, statement, keep_registration=True)
         return bool(wanted)
 
     def text(self, docstring: str, last_lines: list[str]) -> str:
-        order: list[Module] = []
+        imports = "\n".join(sorted(self.import_lines))
+        blocks = [f'"""{docstring}"""\n\nfrom __future__ import annotations\n\n{imports}']
         seen = set()
 
-        def visit(module: Module) -> None:
+        def add(module: Module) -> None:
             if module not in seen:
                 seen.add(module)
-                for needed in module.needs:
-                    visit(needed)
-                order.append(module)
+                for needed in self.needs[module]:
+                    add(needed)
+                blocks.extend(ast.unparse(self.kept[s]) for s in module.body if s in self.kept)
 
-        for module in self.modules.values():
-            visit(module)
-        kept = (self.kept[s] for module in order for s in module.body if s in self.kept)
-        head = f'"""{docstring}"""\n\nfrom __future__ import annotations\n\n'
-        blocks = [head + "\n".join(sorted(self.import_lines)), *map(ast.unparse, kept)]
+        for module in self.modules.loaded.values():
+            add(module)
         return "\n\n\n".join([*blocks, "\n".join(last_lines)]).rstrip() + "\n"
 
-    def _module(self, name: str) -> Module | None:
-        if name not in self.modules and (source := self.sources(name)):
-            self.modules[name] = parse_module(name, *source, self.sources)
-        return self.modules.get(name)
+    def _link(self, user: Module, name: str, attributes: tuple[str, ...]) -> tuple[str, int] | None:
+        """Keep what a global of the module `user` stands for. Returns None for a builtin."""
+        for module, item, remaining in self.modules.follow(Reference(user, name, attributes)):
+            if not item:
+                raise LookupError(f"{user.name} uses the module {module.name} as a whole")
+            replaced_attributes = len(attributes) - len(remaining)
+            stand_in = self.stand_ins.get(dotted(module.name, item))
+            if stand_in:
+                home, _, item = stand_in.rpartition(".")
+                module = self.modules.get(home) or module
+            if item in module.writers:
+                linked = self._name(dotted(module.name, item), item)
+                for statement in module.writers[item]:
+                    self._keep(module, statement)
+                self.needs[user].append(module)
+                return linked, replaced_attributes
+            imports = module.imports[item] or module.imports["*"]
+            libraries = [found for found in imports if not self.modules.sources(found.module)]
+            names = [self._import(found) for found in libraries]
+            if module.imports[item] and imports[-1] in libraries:
+                return names[-1], replaced_attributes
+        return None
 
-    def _follow(self, imported: Import) -> Module | str | None:
-        dotted = ".".join(filter(None, [imported.module, imported.item]))
-        if inner := self._module(dotted):
-            return inner
-        if imported.item and (module := self._module(imported.module)):
-            return self._look_up(module, imported.item)
-        name = self._name(dotted, dotted.rpartition(".")[2])
-        line = imported.statement.format(name)
-        self.import_lines[line.replace(f"import {name} as {name}", f"import {name}")] = None
+    def _import(self, imported: Import) -> str:
+        name = imported.name
+        if name != "*":
+            name = self._name(dotted(imported.module, imported.item), name)
+        self.import_lines.update(imported.lines(name))
         return name
 
-    def _look_up(self, module: Module, name: str) -> Module | str | None:
-        """A module that is being linked, or a name in the file. None for a builtin."""
-        dotted = f"{module.name}.{name}"
-        if dotted in self.stand_ins:
-            return self.link(*self.stand_ins[dotted].rsplit(".", 1))
-        if name in module.writers:
-            linked = self._name(dotted, name)
-            for statement in module.writers[name]:
-                self._keep(module, statement)
-            return linked
-        for imported in module.imports.get(name, []):
-            if not self.sources(imported.module):
-                self._name(".".join(filter(None, [imported.module, imported.item])), name)
-        found = [self._follow(imported) for imported in module.imports.get(name, [])]
-        for starred in () if found else module.starred:
-            if other := self._module(starred):
-                found += filter(None, [self._look_up(other, name)])
-            else:
-                self.import_lines[f"from {starred} import *"] = None
-        return found[-1] if found else None
+    def _name(self, dotted_name: str, wanted: str) -> str:
+        if dotted_name not in self.names:
+            self.names[dotted_name] = unused_name(wanted, {*self.names.values(), *vars(builtins)})
+        return self.names[dotted_name]
 
-    def _name(self, dotted: str, wanted: str) -> str:
-        if dotted not in self.names:
-            names = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(2)))
-            taken = {*self.names.values(), *vars(builtins)}
-            self.names[dotted] = next(name for name in names if name not in taken)
-        return self.names[dotted]
-
-    def _keep(self, module: Module, statement: ast.stmt, *, as_it_is: bool = False) -> None:
-        def resolve(name: str, attributes: list[str]) -> tuple[str, int] | None:
-            found, used = self._look_up(module, name), 0
-            while isinstance(found, Module):
-                if used == len(attributes):
-                    raise LookupError(f"{module.name} uses the module {found.name} as a whole")
-                outer = found
-                found = self._follow(Import(outer.name, attributes[used], ""))
-                used += 1
-            if found is None:
-                return None
-            home = next(dotted for dotted, linked in self.names.items() if linked == found)
-            module.needs += filter(None, [self.modules.get(home.rpartition(".")[0])])
-            return found, used
-
+    def _keep(self, module: Module, statement: ast.stmt, keep_registration: bool = False) -> None:
         if statement not in self.kept:
-            self.kept[statement] = statement  # it may refer to itself
-            own = without_docstrings(copy.deepcopy(statement))
-            own = own if as_it_is else without_registration(own)
-            self.kept[statement] = GlobalsRewriter(resolve, self._is_linked(module)).visit(own)
-
-    def _is_linked(self, module: Module) -> Callable[[str], bool]:
-        """Whether an import inside a function gives way to the definitions that it names."""
-        return lambda name: any(self.sources(i.module) for i in module.imports.get(name, []))
-
-
-def without_registration(statement: ast.stmt) -> ast.stmt:
-    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
-        statement.decorator_list = [d for d in statement.decorator_list if not is_registration(d)]
-    return statement
+            self.kept[statement] = copy.deepcopy(statement)
+            if not keep_registration:
+                remove_registration(self.kept[statement])
+            # The definitions that these imports name are in the file, so the imports are dropped.
+            hoisted = module.from_sources & {i.name for i in imports_in(statement, module.file)}
+            rename_globals(self.kept[statement], functools.partial(self._link, module), hoisted)

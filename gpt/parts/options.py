@@ -15,8 +15,11 @@ from gpt.errors import UserError
 # What gptlab passes first, and what it passes by name to a part that asks for it.
 LEADING = {"norm": ("width", "eps"), "optimizer": ("params",)}
 OFFERED = {"optimizer": ("lr", "weight_decay", "config", "world"), "schedule": (), "init": ()}
-SET_ELSEWHERE = {"lr": "train.learning_rate", "weight_decay": "train.weight_decay"}
-SET_ELSEWHERE |= {"eps": "model.norm_eps"}
+SET_ELSEWHERE = {
+    "lr": "train.learning_rate",
+    "weight_decay": "train.weight_decay",
+    "eps": "model.norm_eps",
+}
 NOT_OPTIONS = ("device", "dtype")
 
 _STRICTLY_FINITE = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
@@ -45,7 +48,7 @@ def options_of(kind: str, name: str, factory: Factory) -> dict[str, Option]:
 
 
 def defaults_of(kind: str, name: str, factory: Factory) -> dict[str, Any]:
-    """Those that JSON can hold, by their dotted keys."""
+    """The options' defaults that JSON can hold, by their dotted keys."""
     defaults = {}
     for option in options_of(kind, name, factory).values():
         with suppress(ValueError):
@@ -54,7 +57,7 @@ def defaults_of(kind: str, name: str, factory: Factory) -> dict[str, Any]:
 
 
 def _parameters(factory: Factory) -> Iterator[inspect.Parameter]:
-    """With those of the base class to which a constructor passes its `**options`."""
+    """A constructor that takes `**options` also has the options of its base class."""
     signature = inspect.signature(factory)
     namespace = getattr(getattr(factory, "__init__", None), "__globals__", None)
     for parameter in signature.parameters.values():
@@ -91,8 +94,9 @@ def read_option(option: Option, value: Any) -> Any:
     except PydanticUserError:  # a dataclass or a model, which has a config of its own
         adapter = TypeAdapter(annotation)
 
+    lower_case = value.lower() if isinstance(value, str) else value
     complaints = []
-    for reading in (_guess(value), value, value.lower() if isinstance(value, str) else value):
+    for reading in (_guess(value), value, lower_case):
         try:
             return adapter.validate_python(reading)
         except ValidationError as error:
@@ -108,6 +112,7 @@ def _like(default: Any) -> Any:
 
 
 def _guess(value: Any) -> Any:
+    """Turn text that looks like a number or a boolean into one."""
     if isinstance(value, list):
         return [_guess(item) for item in value]
     if isinstance(value, dict):
@@ -116,6 +121,6 @@ def _guess(value: Any) -> Any:
         return value
     for number in (int, float):
         with suppress(ValueError):
-            if abs(found := number(value)) < float("inf"):
-                return found
+            if abs(number(value)) < math.inf:
+                return number(value)
     return _WORDS.get(value.lower(), value)

@@ -1,4 +1,4 @@
-"""Which gptlab this is."""
+"""The source and the git commit of the gptlab that is running, which every run records."""
 
 import functools
 import io

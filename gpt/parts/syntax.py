@@ -1,11 +1,61 @@
-"""Remove from a syntax tree what has no effect on a run, and recognise registrations in it."""
+"""Small questions about syntax trees: what they import and register, and what has no effect."""
 
 import ast
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple
 
-Node = TypeVar("Node", bound=ast.AST)
+
+class Import(NamedTuple):
+    name: str
+    """The name that it binds, or * for `from module import *`."""
+    module: str
+    item: str = ""
+    submodule: str = ""
+    """`import a.b` binds the module a, and also loads the submodule a.b."""
+
+    def lines(self, name: str) -> list[str]:
+        """The statements that import the same thing as `name`."""
+        line = f"from {self.module} import {self.item}" if self.item else f"import {self.module}"
+        if name != (self.item or self.module):
+            line += f" as {name}"
+        return [line, f"import {self.submodule}"] if self.submodule else [line]
+
+
+def dotted(*names: str) -> str:
+    return ".".join(name for name in names if name)
+
+
+def walk_statements(node: Any) -> Iterator[Any]:
+    """Like `ast.walk`, but much faster, because it skips expressions."""
+    yield node
+    if not isinstance(node, ast.expr):
+        for field in ("body", "handlers", "cases", "orelse", "finalbody"):
+            for child in getattr(node, field, ()):
+                yield from walk_statements(child)
+
+
+def imports_in(tree: ast.AST, file: str) -> Iterator[Import]:
+    """Relative imports are made absolute, from the path of the `file` that holds the tree."""
+    for node in walk_statements(tree):
+        if isinstance(node, ast.ImportFrom):
+            folder = Path(file).parts[: -node.level] if node.level else ()
+            module = dotted(*folder, node.module or "")
+            for alias in node.names:
+                yield Import(alias.asname or alias.name, module, alias.name)
+        elif isinstance(node, ast.Import):
+            for alias in node.names:
+                package = alias.name.partition(".")[0]
+                if alias.asname or alias.name == package:
+                    yield Import(alias.asname or package, alias.name)
+                else:
+                    yield Import(package, package, submodule=alias.name)
+
+
+def first_line_number(node: ast.stmt | ast.expr) -> int:
+    """A definition starts at its first decorator."""
+    return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
 
 
 def called_name(node: ast.AST) -> str | None:
@@ -15,24 +65,12 @@ def called_name(node: ast.AST) -> str | None:
     return getattr(node.func, "id", None) or getattr(node.func, "attr", None)
 
 
-def is_registration(node: ast.AST) -> bool:
-    return called_name(node) == "register" and len(_arguments(node)) == 2
-
-
-def registered_parts(statement: ast.stmt) -> set[tuple[str, str]]:
-    """The kinds and names that a statement registers, where it spells them out."""
-    parts = set()
-    for call in filter(is_registration, ast.walk(statement)):
-        match _arguments(call):
-            case [ast.Constant(str(kind)), ast.Constant(str(name))]:
-                parts.add((kind, name.lower()))
-    if not isinstance(statement, ast.FunctionDef | ast.ClassDef) and _names(statement, "NORMS"):
-        parts |= {("norm", name) for name in strings_in(statement)}
-    return parts
+def is_registration(node: Any) -> bool:
+    return called_name(node) == "register" and len(node.args) + len(node.keywords) == 2
 
 
 def strings_in(node: ast.AST) -> Iterator[str]:
-    """Without the kinds and names of registrations."""
+    """Its string constants, except the kinds and names in calls of `register`."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         yield node.value
     elif not is_registration(node):
@@ -40,25 +78,28 @@ def strings_in(node: ast.AST) -> Iterator[str]:
             yield from strings_in(child)
 
 
-def without_docstrings(tree: Node) -> Node:
-    """Changes the tree in place. Any string that is a statement of its own counts as one."""
-    return _without(tree, _is_docstring)
+def remove_registration(statement: ast.stmt) -> None:
+    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+        statement.decorator_list = [d for d in statement.decorator_list if not is_registration(d)]
 
 
-def without_docstrings_and_metrics(tree: Node) -> Node:
-    """Changes the tree in place."""
-    return _without(tree, lambda statement: _is_docstring(statement) or _only_logs(statement))
+def remove_docstrings(tree: ast.Module) -> None:
+    """Any string that is a statement of its own counts as a docstring."""
+    _remove(tree, _is_docstring)
 
 
-def _without(tree: Node, is_unwanted: Callable[[ast.stmt], bool]) -> Node:
-    for node in list(ast.walk(tree)):
+def remove_docstrings_and_metrics(tree: ast.Module) -> None:
+    _remove(tree, lambda statement: _is_docstring(statement) or _only_logs(statement))
+
+
+def _remove(tree: ast.Module, is_unwanted: Callable[[ast.stmt], bool]) -> None:
+    for node in walk_statements(tree):
         for field in ("body", "orelse", "finalbody"):
-            statements = getattr(node, field, None)
-            if isinstance(statements, list) and statements:
-                kept = [s for s in statements if not is_unwanted(s) and not isinstance(s, ast.Pass)]
-                may_be_empty = field == "orelse" or isinstance(node, ast.Module)
-                setattr(node, field, kept if kept or may_be_empty else [ast.Pass()])
-    return tree
+            block = getattr(node, field, None)
+            if block:
+                block[:] = [s for s in block if not is_unwanted(s) and not isinstance(s, ast.Pass)]
+                if not block and field != "orelse" and node is not tree:
+                    block.append(ast.Pass())
 
 
 def _is_docstring(statement: ast.stmt) -> bool:
@@ -69,7 +110,7 @@ def _is_docstring(statement: ast.stmt) -> bool:
 
 
 def _only_logs(statement: ast.stmt) -> bool:
-    """A call of `log_metric`, or a block that holds nothing else. Its arguments may do more."""
+    """Whether it is a call of `log_metric`, or a block of such calls, and changes nothing."""
     if isinstance(statement, ast.If | ast.For | ast.With):
         inner = [*statement.body, *getattr(statement, "orelse", [])]
         logs = all(map(_only_logs, inner))
@@ -79,16 +120,6 @@ def _only_logs(statement: ast.stmt) -> bool:
 
 
 def _has_an_effect(node: ast.AST) -> bool:
-    """It assigns, works in place, or draws random numbers."""
+    """Whether it assigns, works in place, or draws random numbers."""
     name = called_name(node) or ""
     return isinstance(node, ast.NamedExpr) or bool(re.search(r"[a-z]_$|^rand|dropout", name))
-
-
-def _names(statement: ast.stmt, word: str) -> bool:
-    return any(isinstance(node, ast.Name) and node.id == word for node in ast.walk(statement))
-
-
-def _arguments(call: ast.AST) -> list[ast.expr]:
-    assert isinstance(call, ast.Call)
-    by_name = sorted(call.keywords, key=lambda keyword: keyword.arg or "")  # kind, then name
-    return [*call.args, *(keyword.value for keyword in by_name)]

@@ -20,7 +20,8 @@ def unknown_files(code: Code) -> list[str]:
 
 
 def check_trusted(code: Code, source: object) -> None:
-    if unknown := unknown_files(code):
+    unknown = unknown_files(code)
+    if unknown:
         raise UserError(
             f"{source} comes with code that you have not trained with on this machine: "
             f"{', '.join(unknown)}. Read it, and add --trust-code (trust_code=True in Python) to "

@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from gpt.parts.linker import without_registration
 from gpt.parts.notebook.objects import (
     CopyError,
     has_users_body,
@@ -23,7 +22,8 @@ from gpt.parts.notebook.objects import (
 from gpt.parts.notebook.patches import refuse_patches
 from gpt.parts.notebook.sources import find_definition
 from gpt.parts.notebook.values import call
-from gpt.parts.scopes import GlobalsRewriter
+from gpt.parts.scopes import rename_globals
+from gpt.parts.syntax import remove_registration
 
 if TYPE_CHECKING:
     from gpt.parts.notebook.writer import Writer
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 METHOD_DECORATORS = {"staticmethod", "classmethod", "property", "cached_property", "setter"}
 DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "compare", "kw_only")
+
+NameOf = typing.Callable[[str, Any], str]
+"""From a variable and its value to its name in the file."""
 
 
 def function_statements(name: str, value: Any, writer: "Writer") -> list[str]:
@@ -43,16 +46,18 @@ def function_statements(name: str, value: Any, writer: "Writer") -> list[str]:
 
 def class_statement(name: str, cls: type, writer: "Writer") -> str:
     bases: list[Any] = [base for base in cls.__bases__ if base is not object]
-    own, decorator, lines = members(cls), "", []
+    own = members(cls)
+    decorator = ""
+    lines = []
     is_named_tuple = issubclass(cls, tuple) and "_fields" in own
     if is_named_tuple:
-        bases, lines = [typing.NamedTuple], _named_tuple_fields(cls, writer)
+        bases = [typing.NamedTuple]
+        lines = _named_tuple_fields(cls, writer)
     elif issubclass(cls, enum.Enum):
         lines = [f"{key} = {writer.expression(v.value)}" for key, v in cls.__members__.items()]
     elif "__dataclass_fields__" in vars(cls):
-        options = {
-            key: getattr(vars(cls)["__dataclass_params__"], key) for key in DATACLASS_OPTIONS
-        }
+        parameters = vars(cls)["__dataclass_params__"]
+        options = {key: getattr(parameters, key) for key in DATACLASS_OPTIONS}
         decorator = f"@{call(dataclasses.dataclass, writer, **options)}\n"
         fields = _dataclass_fields(cls, writer)
         lines = list(fields.values())
@@ -101,7 +106,7 @@ def _methods(name: str, member: Any, writer: "Writer") -> list[tuple[str, Any]]:
 
 
 def _is_generated(function: Any) -> bool:
-    """As the methods of dataclasses and named tuples are."""
+    """Whether Python wrote it, as it does the methods of dataclasses and named tuples."""
     inner = inspect.unwrap(function)
     is_of_named_tuple = inner.__globals__.get("__name__", "").startswith("namedtuple_")
     return is_of_named_tuple or inner.__code__.co_qualname.startswith("__create_fn__")
@@ -114,7 +119,8 @@ def _is_from_dataclass(member: Any) -> bool:
 
 
 def _dataclass_fields(cls: Any, writer: "Writer") -> dict[str, str]:
-    hints, lines = typing.get_type_hints(cls, include_extras=True), {}
+    hints = typing.get_type_hints(cls, include_extras=True)
+    lines = {}
     for field in dataclasses.fields(cls):
         if field.name in inspect.get_annotations(cls):
             options = {key: getattr(field, key) for key in FIELD_OPTIONS}
@@ -125,7 +131,8 @@ def _dataclass_fields(cls: Any, writer: "Writer") -> dict[str, str]:
 
 
 def _named_tuple_fields(cls: Any, writer: "Writer") -> list[str]:
-    hints, lines = typing.get_type_hints(cls, include_extras=True), []
+    hints = typing.get_type_hints(cls, include_extras=True)
+    lines = []
     for name in cls._fields:
         line = f"{name}: {writer.expression(hints.get(name, Any))}"
         if name in cls._field_defaults:
@@ -151,36 +158,35 @@ def _function(name: str, value: Any, writer: "Writer", cls: type | None = None) 
         if isinstance(part, ast.Attribute) and not isinstance(part.ctx, ast.Load)
     }
 
-    def rewriter(name_of: typing.Callable[[str, Any], str]) -> GlobalsRewriter:
-        def resolve(word: str, attributes: list[str]) -> tuple[str, int] | None:
-            if word not in scope:
-                if word in ("globals", "eval", "exec"):
-                    raise CopyError(
-                        f"{function.__qualname__} calls {word}, which hides what it uses"
-                    )
-                return None
-            found, used = _follow(scope[word], attributes)
-            refuse_patches(found, attributes[used:])
-            path = [word, *attributes[:used]]
-            if ".".join(path) in assigned:
-                raise CopyError(f"{function.__qualname__} assigns to {'.'.join(path)}")
-            return name_of("_".join(path), found), used
-
-        return GlobalsRewriter(resolve)
+    def rename(name_of: NameOf, word: str, attributes: tuple[str, ...]) -> tuple[str, int] | None:
+        if word not in scope:
+            if word in ("globals", "eval", "exec"):
+                raise CopyError(f"{function.__qualname__} calls {word}, which hides what it uses")
+            return None
+        found, used = _follow(scope[word], attributes)
+        refuse_patches(found, attributes[used:])
+        path = [word, *attributes[:used]]
+        if ".".join(path) in assigned:
+            raise CopyError(f"{function.__qualname__} assigns to {'.'.join(path)}")
+        return name_of("_".join(path), found), used
 
     # The wrappers that were taken off are made again by their decorators.
-    without_registration(node)
+    remove_registration(node)
     decorators = [
-        rewriter(writer.define).visit(decorator)
+        rename_globals(decorator, functools.partial(rename, writer.define))
         for decorator in node.decorator_list
         if function is not value
         and ast.unparse(decorator).rpartition(".")[2] not in METHOD_DECORATORS
     ]
-    node.name, node.decorator_list = "", []
-    node.args.defaults, node.args.kw_defaults = [], []
-    rewriter(writer.reserve).visit(node)
+    # Only the body and the annotations are renamed. The rest is written from present values.
+    node.name = ""
+    node.decorator_list = []
+    node.args.defaults = []
+    node.args.kw_defaults = []
+    rename_globals(node, functools.partial(rename, writer.reserve))
 
-    node.name, node.decorator_list = name, decorators
+    node.name = name
+    node.decorator_list = decorators
     node.args.defaults = [_parse(writer.expression(v)) for v in function.__defaults__ or ()]
     defaults = function.__kwdefaults__ or {}
     node.args.kw_defaults = [
@@ -190,7 +196,7 @@ def _function(name: str, value: Any, writer: "Writer", cls: type | None = None) 
     return node
 
 
-def _follow(value: Any, attributes: list[str]) -> tuple[Any, int]:
+def _follow(value: Any, attributes: tuple[str, ...]) -> tuple[Any, int]:
     """Of `helpers.size` or `args.power`, only that one attribute is copied.
 
     Returns it, and how many of the attributes lead to it.

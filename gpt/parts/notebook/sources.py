@@ -13,8 +13,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
+from typing import cast
 
 from gpt.parts.notebook.objects import CopyError
+from gpt.parts.syntax import first_line_number
 
 Definition = ast.FunctionDef | ast.Lambda
 # A line may have several lambdas, so each is given a line number of its own, from here on.
@@ -28,22 +30,19 @@ def find_definition(function: FunctionType) -> ast.FunctionDef:
     flags = code.co_flags & __future__.annotations.compiler_flag
     for source in _sources(code.co_filename):
         nodes = [node for compiled, node in _definitions(source, flags) if compiled == wanted]
-        if nodes:
-            node = min(nodes, key=lambda node: abs(_first_line(node) - code.co_firstlineno))
-            if isinstance(node, ast.Lambda):
-                node = ast.parse(_as_def(node)).body[0]  # type: ignore[assignment]
-            assert isinstance(node, ast.FunctionDef)
+        if not nodes:
+            continue
+        node = min(nodes, key=lambda node: abs(first_line_number(node) - code.co_firstlineno))
+        if isinstance(node, ast.FunctionDef):
             return copy.deepcopy(node)
+        text = f"def function({ast.unparse(node.args)}): return {ast.unparse(node.body)}"
+        return cast(ast.FunctionDef, ast.parse(text).body[0])
     if linecache.getlines(code.co_filename):
         raise CopyError(
             f"{code.co_filename} has been edited since {code.co_qualname} was defined, and Python "
             "still runs the old version until you restart it"
         )
     raise CopyError(f"Python has not kept the source of {code.co_qualname}, as happens with `exec`")
-
-
-def _as_def(node: ast.Lambda) -> str:
-    return f"def function({ast.unparse(node.args)}): return {ast.unparse(node.body)}"
 
 
 def _sources(file: str) -> Iterator[str]:
@@ -53,9 +52,11 @@ def _sources(file: str) -> Iterator[str]:
 
     # Code under a magic such as %%time has no file. It is a string in the cell.
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    for cell in reversed(list(linecache.cache)) if shell else ():
+    if not shell:
+        return
+    for cell in reversed(list(linecache.cache)):
         source = "".join(linecache.getlines(cell))
-        if shell and "get_ipython().run_" in source:
+        if "get_ipython().run_" in source:
             yield from map(shell.transform_cell, _magic_bodies(source))
 
 
@@ -83,7 +84,7 @@ def _definitions(source: str, flags: int) -> list[tuple[CodeType, Definition]]:
             node.lineno, node.end_lineno = number, number + 1
             nodes["<lambda>", number] = node
         elif isinstance(node, ast.FunctionDef):
-            nodes[node.name, _first_line(node)] = node
+            nodes[node.name, first_line_number(node)] = node
 
     found = []
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -96,10 +97,6 @@ def _definitions(source: str, flags: int) -> list[tuple[CodeType, Definition]]:
                 if key in nodes:
                     found.append((_without_positions(code), nodes[key]))
     return found
-
-
-def _first_line(node: Definition) -> int:
-    return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
 
 
 def _inner_codes(code: CodeType) -> Iterator[CodeType]:

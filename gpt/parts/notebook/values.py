@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 def inline_expression(value: Any, writer: "Writer") -> str | None:
     """None for a value that needs statements of its own."""
-    kind, write = type(value), writer.expression
+    kind = type(value)
+    write = writer.expression
     if kind is float and not math.isfinite(value):
         return f"float('{value}')"
     if kind in (NoneType, bool, int, float, complex, str, bytes) or value is Ellipsis:
@@ -29,7 +30,8 @@ def inline_expression(value: Any, writer: "Writer") -> str | None:
     if kind is list:
         return f"[{', '.join(map(write, value))}]"
     if kind is tuple:
-        return f"({', '.join(map(write, value))}{',' * (len(value) == 1)})"
+        items = ", ".join(map(write, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if kind in (set, frozenset):
         return f"{kind.__name__}([{', '.join(sorted(map(write, value)))}])"
     if kind is dict:

@@ -1,7 +1,6 @@
 """Write live objects as the statements of one file."""
 
 import builtins
-import itertools
 import keyword
 from types import ModuleType
 from typing import Any
@@ -10,6 +9,8 @@ from gpt.parts.notebook.definitions import class_statement, function_statements
 from gpt.parts.notebook.objects import CopyError, has_users_body, is_library, library_name
 from gpt.parts.notebook.patches import refuse_patches
 from gpt.parts.notebook.values import inline_expression, object_statements
+from gpt.parts.scopes import unused_name
+from gpt.parts.syntax import Import
 
 Key = tuple[str, int]
 """What the user's code calls an object, and the object's id."""
@@ -28,9 +29,9 @@ class Writer:
     def add(self, value: Any) -> str:
         """Write it and all that it needs. Returns an expression for it."""
         expression = self.expression(value)
-        while waiting := [key for key in self._variables if key not in self._written]:
-            for word, identity in waiting:
-                self.define(word, self._variables[word, identity][1])
+        while len(self._written) < len(self._variables):  # writing one may reserve more
+            for (word, _), (_, reserved) in list(self._variables.items()):
+                self.define(word, reserved)
         return expression
 
     def text(self) -> str:
@@ -38,7 +39,7 @@ class Writer:
         return "\n\n\n".join([head, *self.statements]) + "\n"
 
     def expression(self, value: Any) -> str:
-        """What it needs is written first."""
+        """Source text for a value. The statements that it needs are written first."""
         if id(value) in self._first_names and not isinstance(value, int | float | str | None):
             return self._first_names[id(value)]
         inline = inline_expression(value, self)
@@ -50,7 +51,7 @@ class Writer:
         return self.define(word or f"a_{type(value).__name__.lower()}", value)
 
     def reserve(self, word: str, value: Any) -> str:
-        """A name for a variable that is written later, which is soon enough for a function body."""
+        """Name a variable now and write it later. That is enough for a use in a function body."""
         key = word, id(value)
         if key not in self._variables:
             stem = word.strip("_") if word.startswith("__") else word
@@ -58,8 +59,7 @@ class Writer:
             taken = {name for name, _ in self._variables.values()} | vars(builtins).keys()
             if getattr(value, "__name__", None) != "gpt":
                 taken.add("gpt")
-            names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-            self._variables[key] = next(name for name in names if name not in taken), value
+            self._variables[key] = unused_name(stem, taken), value
         return self._variables[key][0]
 
     def define(self, word: str, value: Any) -> str:
@@ -81,13 +81,13 @@ class Writer:
         if isinstance(value, ModuleType):
             if not is_library(value.__name__):
                 raise CopyError(f"it uses your module {value.__name__} as a whole")
-            self._import("import", value.__name__, name)
+            self.imports.update(Import(name, value.__name__).lines(name))
             return
         is_written = id(value) in self._first_names
         inline = self.expression(value) if is_written else inline_expression(value, self)
         if inline is not None:
             self.statements.append(f"{name} = {inline}")
-            if not isinstance(value, tuple | bytes):  # whose identity is an accident
+            if not isinstance(value, tuple | bytes):  # Python may share these by itself
                 self._first_names.setdefault(id(value), name)
             return
 
@@ -95,7 +95,7 @@ class Writer:
         home = library_name(value)
         if home:
             refuse_patches(value)
-            self._import(f"from {home[0]} import", home[1], name)
+            self.imports.update(Import(name, *home).lines(name))
             return
         if isinstance(value, type) and not is_library(value.__module__):
             statements = [class_statement(name, value, self)]
@@ -106,6 +106,3 @@ class Writer:
         else:
             statements = object_statements(name, value, self)
         self.statements.append("\n".join(statements))
-
-    def _import(self, start: str, item: str, name: str) -> None:
-        self.imports.add(f"{start} {item}" if item == name else f"{start} {item} as {name}")
