@@ -21,6 +21,10 @@ CASES = [
     "from helpers import *\ndef f(): return root(scale)",
     "from .helpers import root\nfrom . import helpers as h\ndef f(): return root(h.scale)",
     "def f():\n    from helpers import root\n    import json\n    return json.dumps(root(4))",
+    "class A:\n    def g(self):\n        import helpers\n        return helpers.scale\n"
+    "    def h(self):\n        from helpers import root\n        return root(4)\n"
+    "    def k(self):\n        root = lambda x=1: x if x else 0\n        return root()\n"
+    "def f(): return A().g(), A().h(), A().k()",
     "import pack.inner\nfrom pack import inner as i\ndef f(): return pack.inner.VALUE, i.VALUE",
     "import helpers\nscale = 7\ndef f(scale=scale):"
     " return [scale for scale in (scale, helpers.scale)]",

@@ -20,9 +20,9 @@ from gpt.parts.importer import run_code
 pytestmark = pytest.mark.slow
 
 WRITE_COPY = """
-from gpt.model.registry import LIVE, USERS_PARTS
+from gpt.model.registry import USERS_PARTS
 from gpt.parts.notebook import write_down
-copy = write_down({{{key}: USERS_PARTS[LIVE][{key}]}})
+copy = write_down({{{key}: USERS_PARTS[{key}]}})
 Path("copy.txt").write_bytes(copy.files["notebook_parts.py"])
 """
 TRAIN = "gpt.train('tiny.yaml', 'datasets', run_dir='run', overrides={'model.norm_type': 'mine'})"

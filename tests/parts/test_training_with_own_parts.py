@@ -16,7 +16,6 @@ from gpt.config.loading import read_settings
 from gpt.console import printable
 from gpt.data.tokenizer import load_tokenizer
 from gpt.inference.sampling import Sampling, generate
-from gpt.model.norms import NORMS
 from gpt.training.spec import Resolver
 
 pytestmark = pytest.mark.usefixtures("zoo")
@@ -131,7 +130,7 @@ def test_a_frozen_parameter_stays():
     assert torch.equal(*(model.blocks[0].feed_forward.frozen for model in (before, after)))
 
 
-def test_a_layer_named_out_is_an_output_and_a_part_without_one_is_remarked_on():
+def test_a_layer_named_out_is_an_output_and_a_part_without_one_gets_a_warning():
     narrow = new_model("model.feed_forward=narrow", "model.zero_init=true").blocks[0].feed_forward
     assert narrow.up.weight.any()
     assert not narrow.out.weight.any()
@@ -193,7 +192,8 @@ def test_an_optimizer_and_a_schedule_match_a_plain_loop(fused):
     for step, batch in enumerate(tokens.unfold(0, 17, 16)[:160].split(8), 1):
         sgd.param_groups[0]["lr"] = 0.3 * min(1, math.sqrt(3 / step))
         sgd.zero_grad()
-        (loss := F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])).backward()
+        loss = F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         sgd.step()
         losses.append(loss.item())
@@ -210,7 +210,8 @@ def test_muon_takes_a_declared_stack_as_that_many_matrices():
     assert with_muon == {"router", "unused", "experts", "turned", "zeroed", "halved"}
 
 
-def test_a_line_in_norms_is_still_a_norm(monkeypatch):
+def test_a_norm_from_a_script_resumes_and_exports():
+    @gpt.register("norm", "max")
     class MaxNorm(torch.nn.Module):
         def __init__(self, width, e):
             super().__init__()
@@ -219,10 +220,10 @@ def test_a_line_in_norms_is_still_a_norm(monkeypatch):
         def forward(self, x):
             return x / (x.abs().amax(-1, keepdim=True) + self.eps)
 
-    monkeypatch.setitem(NORMS, "max", MaxNorm)
     assert_resumes_exactly(model__norm_type="max")
     ids = random_ids(1, 9)
-    assert_exports_exactly((loaded := gpt.load("resumed")).model, loaded.code)
+    loaded = gpt.load("resumed")
+    assert_exports_exactly(loaded.model, loaded.code)
     assert loaded.model.features(ids).abs().max().item() == pytest.approx(1, 1e-4)
 
 
