@@ -69,9 +69,9 @@ class Definitions:
     outside_imports: set[str]
     """The other modules that those statements import."""
 
-    def own_trees(self) -> Iterator[ast.stmt]:
+    def own_trees(self) -> Iterator[ast.Module]:
         for statements in self.own_statements.values():
-            yield from statements
+            yield from (ast.Module([statement], []) for statement in statements)
 
 
 def digest(texts: Mapping[str, str]) -> str:
