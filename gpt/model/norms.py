@@ -7,7 +7,7 @@ built-in forms load each other's checkpoints.
 import torch
 from torch import Tensor, nn
 
-from gpt.model.registry import REGISTRY, register
+from gpt.model.registry import register
 
 
 @register("norm", "handrolled_layernorm")
@@ -74,6 +74,3 @@ class Derf(DyT):
 register("norm", "pytorch_layernorm")(nn.LayerNorm)
 register("norm", "pytorch_rmsnorm")(nn.RMSNorm)
 register("norm", "no_norm")(nn.Identity)
-
-# Setting NORMS[name] does what `register` does.
-NORMS = REGISTRY["norm"]

@@ -16,11 +16,11 @@ from support.runs import assert_same_run, report, snapshot, train
 
 from gpt.hub.export import export
 from gpt.inference.loading import LoadedModel
-from gpt.model.norms import NORMS
+from gpt.model.registry import REGISTRY
 
 
 @pytest.mark.parametrize("switches", [{}, {"tie_weights": True, "qkv_bias": True}])
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", REGISTRY["norm"])
 def test_every_norm_exports_exactly(norm, switches):
     model_type = assert_exports_exactly(random_model(norm_type=norm, **switches))
     assert model_type == ("gpt2" if norm.endswith("layernorm") else "gptlab")

@@ -12,7 +12,7 @@ from gpt.config import ModelConfig
 from gpt.model import cpu_loss, loss
 from gpt.model.build import build_model
 from gpt.model.loss import head_loss, token_losses
-from gpt.model.norms import NORMS
+from gpt.model.registry import REGISTRY
 from gpt.model.size import count_parameters, flops_per_token
 
 EPS = 1e-3
@@ -38,10 +38,10 @@ def test_gpt2s_own_switches_give_gpt2s_size():
 
 
 @pytest.mark.parametrize("spread", [0.03, 1, 30])
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("name", REGISTRY["norm"])
 def test_a_norm_and_its_gradients_follow_its_formula(name, spread):
     torch.manual_seed(0)
-    norm = NORMS[name](24, EPS)
+    norm = REGISTRY["norm"][name](24, EPS)
     for tensor in norm.parameters():
         tensor.data.normal_()
     x = (spread * (torch.randn(3, 5, 24) + 0.7)).requires_grad_()
@@ -60,7 +60,7 @@ def test_a_norm_and_its_gradients_follow_its_formula(name, spread):
 
 
 @pytest.mark.parametrize("init", ["pytorch", "gpt2"])
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("name", REGISTRY["norm"])
 def test_weights_outside_the_norms_start_the_same(name, init):
     plain = build_model(small_config(norm_type="no_norm", init=init), 7).state_dict()
     other = build_model(small_config(norm_type=name, init=init), 7).state_dict()

@@ -14,8 +14,8 @@ from gpt.config import ModelConfig, load_config
 from gpt.model.build import build_model
 from gpt.model.logit_cap import LogitCap
 from gpt.model.loss import head_loss, token_losses
-from gpt.model.norms import NORMS
 from gpt.model.objective import Objective
+from gpt.model.registry import REGISTRY
 from gpt.model.size import count_parameters, flops_per_token
 from gpt.optim import muon
 from gpt.optim.optimizer import OptimizerWrapper
@@ -47,12 +47,12 @@ def sampled(switches, *seed):
 
 
 def test_the_training_mixes_pair_every_optimizer_with_every_kind_of_positions():
-    mixes = [sampled(MODEL_SWITCHES | TRAIN_SWITCHES, norm) for norm in NORMS]
+    mixes = [sampled(MODEL_SWITCHES | TRAIN_SWITCHES, norm) for norm in REGISTRY["norm"]]
     assert len({(mix["optimizer"], mix["positions"]) for mix in mixes}) == 4
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", REGISTRY["norm"])
 def test_any_mix_follows_its_formula_and_exports_and_caches_exactly(norm, seed):
     model = random_model(norm_type=norm, **sampled(MODEL_SWITCHES, norm, seed))
     ids = random_ids(2, 16)
@@ -60,7 +60,7 @@ def test_any_mix_follows_its_formula_and_exports_and_caches_exactly(norm, seed):
     assert_exports_exactly(model)
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", REGISTRY["norm"])
 def test_any_mix_resumes_exactly_and_trains_alike_on_two_ranks(norm):
     model = sampled(MODEL_SWITCHES, norm) | {"norm_type": norm, "init": "gpt2"}
     settings = {f"model__{key}": str(value).replace("None", "null") for key, value in model.items()}
@@ -74,7 +74,7 @@ def test_any_mix_resumes_exactly_and_trains_alike_on_two_ranks(norm):
     assert_close_runs("ranks", "unbroken", 1e-3)
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", REGISTRY["norm"])
 def test_any_mix_compiles_as_one_graph_with_the_same_gradients(norm):
     model = random_model(norm_type=norm, n_layers=1, **sampled(MODEL_SWITCHES, norm, "compiled"))
     eager = Objective(model)

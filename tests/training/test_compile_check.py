@@ -25,10 +25,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config as inductor_config
 
+import gpt
 from gpt.config import load_config
 from gpt.data import dataset
 from gpt.model.build import build_model
-from gpt.model.norms import NORMS
+from gpt.model.registry import REGISTRY
 from gpt.training import compile_check, head_start, run
 from gpt.training.devices import cpu
 from gpt.training.devices.world import join_world
@@ -200,7 +201,7 @@ class CountingNorm(torch.nn.LayerNorm):
 
 def test_the_check_changes_no_result(plant, monkeypatch):
     plant(lambda gradient: gradient)
-    monkeypatch.setitem(NORMS, "counting", CountingNorm)
+    gpt.register("norm", "counting")(CountingNorm)
     settings = SMALL | {"model__drop_rate": 0.1, "model__zero_init": True}
     settings |= {"model__norm_type": "counting"}
     train("checked", **settings).ok()
@@ -211,7 +212,7 @@ def test_the_check_changes_no_result(plant, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", REGISTRY["norm"])
 def test_rounding_does_not_trip_it(norm, precision, monkeypatch):
     """The other side is as far from the eager step as rounding can take it: all in fp32."""
     rng = random.Random(f"{norm} {precision}")
