@@ -9,19 +9,22 @@ from torch import Tensor, nn
 from gpt.config import ModelConfig
 from gpt.errors import UserError
 from gpt.model.cpu_attention import scaled_dot_product_attention
+from gpt.model.norms import HeadNorm
 from gpt.model.precision import for_matmul
 from gpt.model.registry import current_layer, register
 
 
 class KVCache:
-    """Each layer's keys and values so far, so that generation reads a token only once."""
+    """Each layer's keys and values so far, so that generation reads each token only once."""
 
     def __init__(self) -> None:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def update(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        if past := self.layers.get(layer):
-            keys, values = torch.cat([past[0], keys], 2), torch.cat([past[1], values], 2)
+        if layer in self.layers:
+            past_keys, past_values = self.layers[layer]
+            keys = torch.cat([past_keys, keys], 2)
+            values = torch.cat([past_values, values], 2)
         self.layers[layer] = keys, values
         return keys, values
 
@@ -29,47 +32,38 @@ class KVCache:
         return self.layers[0][0].size(2) if self.layers else 0
 
 
-def unrotated(heads: Tensor) -> Tensor:
+def no_rotation(heads: Tensor) -> Tensor:
     return heads
 
 
 class Context(NamedTuple):
-    """What a block passes on to its attention. The defaults stand for a whole, unpadded batch."""
+    """What a block may need besides x. The defaults describe a batch with no padding or cache."""
 
     positions: Tensor | None = None
-    """(T,), or (B, T) in a padded batch."""
-    rotate: Callable[[Tensor], Tensor] = unrotated
-    """Applies the model's positions to (B, H, T, D/H) queries or keys, if they act there."""
+    """Each token's position: (T,), or (B, T) in a padded batch."""
+    rotate: Callable[[Tensor], Tensor] = no_rotation
+    """Applies rotary positions, if the model has them, to (B, H, T, D/H) queries or keys."""
     mask: Tensor | None = None
-    """True where a query may see a key. None is the plain causal mask."""
+    """True where a query may see a key. None means the usual causal mask."""
     cache: KVCache | None = None
+    """The keys and values of the tokens before x, during generation."""
     shared: dict[str, Tensor] | None = None
-    """What layers leave for later ones in this pass. `embeddings` is the first block's input."""
+    """Tensors that layers leave for later layers. `embeddings` is the first block's input."""
+    ids: Tensor | None = None
+    """The (B, T) token ids of x. None if the model was given embeddings instead of ids."""
+    document_ids: Tensor | None = None
+    """(B, T) numbers that are equal for the tokens of one document, if the caller gave them."""
 
     def recall(self, name: str) -> Tensor:
-        if name not in (self.shared or {}):
+        if self.shared is None or name not in self.shared:
             raise UserError(
-                f"A layer needs the first block's {name}, which the context brings. Take a "
-                "`context` in your block and your attention, and pass it on."
+                f"A layer needs the first block's {name}, which it gets from the context. Add a "
+                "`context` argument to `forward` in your block and your attention, and pass it on."
             )
-        return (self.shared or {})[name]
+        return self.shared[name]
 
 
 NO_CONTEXT = Context()
-
-
-class HeadNorm(nn.Module):
-    """QK-norm. Under autocast its input is half precision, whose squares could overflow."""
-
-    def __init__(self, width: int, eps: float, has_gain: bool) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(width)) if has_gain else None
-
-    def forward(self, heads: Tensor) -> Tensor:
-        x = heads.to(torch.promote_types(heads.dtype, torch.float32))
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
-        return (x if self.weight is None else x * self.weight).type_as(heads)
 
 
 @register("attention", "softmax")
@@ -77,25 +71,24 @@ class Attention(nn.Module):
     def __init__(
         self,
         config: ModelConfig,
-        scale: float | None = None,
-        qk_gain: bool = True,
-        value_residual: bool = False,
+        scale: float | None = None,  # multiplies the scores; None means 1 / √(D/H)
+        qk_gain: bool = True,  # give QK-norm a learned gain
+        value_residual: bool = False,  # mix the first block's values into this block's
     ) -> None:
-        """`scale` multiplies the scores. A value residual mixes in the first block's values."""
         super().__init__()
         if scale is not None and scale <= 0:
             raise UserError(f"model.attention.scale is {scale}. Make it positive.")
         self.layer = current_layer() or 0
-        self.head_dim, self.group = config.head_dim, config.n_heads // config.kv_heads
-        self.scale, self.drop_rate, self.has_value_residual = (
-            scale,
-            config.drop_rate,
-            value_residual,
-        )
+        self.head_dim = config.head_dim
+        self.group = config.n_heads // config.kv_heads  # query heads for each key and value head
+        self.scale = scale
+        self.drop_rate = config.drop_rate
+        self.has_value_residual = value_residual
+
         width = config.emb_dim
         if self.group == 1:
             self.qkv = nn.Linear(width, 3 * width, bias=config.qkv_bias)
-            self.stacked = {"qkv.weight": 3}
+            self.stacked = {"qkv.weight": 3}  # tells Muon that this is three matrices
         else:
             self.q = nn.Linear(width, width, bias=config.qkv_bias)
             self.kv = nn.Linear(width, 2 * width // self.group, bias=config.qkv_bias)
@@ -104,32 +97,43 @@ class Attention(nn.Module):
         head_norm = HeadNorm if config.qk_norm else nn.Identity
         self.q_norm = head_norm(self.head_dim, config.norm_eps, qk_gain)
         self.k_norm = head_norm(self.head_dim, config.norm_eps, qk_gain)
-        if value_residual and self.layer:
+        if value_residual and self.layer > 0:
             self.first_share = nn.Parameter(torch.full((1,), 0.5))
 
     def forward(self, x: Tensor, context: Context = NO_CONTEXT) -> Tensor:
         x = for_matmul(x)
-        parts = (
-            self.qkv(x).chunk(3, -1) if self.group == 1 else (self.q(x), *self.kv(x).chunk(2, -1))
-        )
-        q, k, v = (
-            p.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for p in parts
-        )  # (B, H, T, D/H)
-        q, k = context.rotate(self.q_norm(q)), context.rotate(self.k_norm(k))
+        if self.group == 1:
+            q, k, v = self.qkv(x).chunk(3, -1)
+        else:
+            q = self.q(x)
+            k, v = self.kv(x).chunk(2, -1)
+        q, k, v = self._split_heads(q), self._split_heads(k), self._split_heads(v)
+        q = context.rotate(self.q_norm(q))
+        k = context.rotate(self.k_norm(k))
         if self.has_value_residual:
-            v = self._with_first_values(v, context)
+            v = self._mix_in_first_values(v, context)
         if context.cache is not None:
             k, v = context.cache.update(k, v, self.layer)
-        if self.group > 1:  # a copy, since not every fused kernel takes grouped queries
-            k, v = (t[:, :, None].expand(-1, -1, self.group, -1, -1).flatten(1, 2) for t in (k, v))
-        mask, dropout = context.mask, self.drop_rate if self.training else 0.0
-        mixed = scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=self.scale)
-        return self.out(mixed.transpose(1, 2).flatten(2))  # (B, T, D)
+        if self.group > 1:
+            k, v = self._repeat_heads(k), self._repeat_heads(v)
 
-    def _with_first_values(self, values: Tensor, context: Context) -> Tensor:
+        dropout = self.drop_rate if self.training else 0.0
+        is_causal = context.mask is None
+        y = scaled_dot_product_attention(
+            q, k, v, context.mask, dropout, is_causal, scale=self.scale
+        )
+        return self.out(y.transpose(1, 2).flatten(2))  # (B, H, T, D/H) to (B, T, D)
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # (B, T, D) to (B, H, T, D/H)
+
+    def _repeat_heads(self, x: Tensor) -> Tensor:
+        """Give each query head its own copy, because not every fused kernel can share them."""
+        return x[:, :, None].expand(-1, -1, self.group, -1, -1).flatten(1, 2)
+
+    def _mix_in_first_values(self, v: Tensor, context: Context) -> Tensor:
         if self.layer == 0:
             if context.shared is not None:
-                context.shared["values"] = values
-            return values
-        first, share = context.recall("values"), self.first_share
-        return ((1 - share) * values + share * first).type_as(values)
+                context.shared["values"] = v
+            return v
+        return ((1 - self.first_share) * v + self.first_share * context.recall("values")).type_as(v)

@@ -12,17 +12,7 @@ from torch.nn.utils import parametrize
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
-from gpt.model import (  # noqa: F401 (they register)
-    embeddings,
-    feed_forward,
-    group_norm,
-    handrolled_gelu,
-    inits,
-    low_rank,
-    mixture,
-    norms,
-    positions,
-)
+from gpt.model import feed_forward, inits, mixture, positions  # noqa: F401 (they register parts)
 from gpt.model.registry import instantiate
 from gpt.model.roles import Role, roles
 from gpt.model.seeding import derive_seed, reseed, seeded

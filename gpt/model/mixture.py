@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from gpt.config import ModelConfig
 from gpt.errors import UserError
 from gpt.model.grouped import GroupedLinear, group_ends
-from gpt.model.precision import is_mixed, matmul_dtype
+from gpt.model.precision import is_autocasting, matmul_dtype
 from gpt.model.registry import register
 from gpt.model.scalars import add_loss, log_metric
 
@@ -59,7 +59,7 @@ class Mixture(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens, dtype = x.flatten(0, -2), matmul_dtype(x)
         # Experts are chosen in fp32.
-        with torch.autocast(x.device.type if is_mixed(x) else "cpu", enabled=False):
+        with torch.autocast(x.device.type if is_autocasting(x) else "cpu", enabled=False):
             logits = self.router(tokens.to(self.router.weight.dtype))  # (N, E)
             choices = logits.detach().topk(self.active).indices  # (N, K)
             is_chosen = choices[..., None] == torch.arange(self.experts, device=x.device)

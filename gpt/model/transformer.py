@@ -1,9 +1,15 @@
-"""GPT-2. Shapes: B sequences of T tokens, width D, a vocabulary of V.
+"""The GPT model: embeddings, a stack of blocks, a final norm and a head.
 
-Under autocast only the branches' matrix products are half precision. The residual stream is
-fp32 unless `residual_precision` says otherwise, and every norm sees fp32.
+`make("norm", config)` builds the norm that the config names, and likewise for every other kind of
+part. The defaults give GPT-2.
+
+Shapes: B sequences of T tokens, width D, a vocabulary of V.
+
+Under autocast, only the matmuls run in half precision. Every norm sees fp32, and so does the
+residual stream unless `residual_precision` says otherwise.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import cast
 
@@ -12,61 +18,59 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpt.config import ModelConfig
-from gpt.model.attention import NO_CONTEXT, Context, KVCache, unrotated
+from gpt.model.attention import NO_CONTEXT, Context, KVCache, no_rotation
+from gpt.model.embeddings import split_last_matmul
 from gpt.model.logit_cap import LogitCap
-from gpt.model.precision import narrowed_to_bf16, widened
-from gpt.model.registry import Place, factory_of, kind_of, make, placed, register
+from gpt.model.norms import make_embedding_scale
+from gpt.model.precision import downcast_to_bf16, keep_norms_in_fp32, upcast
+from gpt.model.registry import Place, make, placed, register
 
 
 @register("block", "standard")
 class Block(nn.Module):
+    """Attention and then a feed-forward network. Each adds its output to the residual stream."""
+
     def __init__(self, config: ModelConfig, shortcut: bool = False) -> None:
-        """With a `shortcut`, its input is a learned mix of the stream and the embeddings."""
+        """With `shortcut`, the block's input is a learned mix of the stream and the embeddings."""
         super().__init__()
         self.shortcut = nn.Parameter(torch.tensor([1.0, 0.0])) if shortcut else None
         self.attention_norm = make("norm", config)
         self.attention = make("attention", config)
         self.feed_forward_norm = make("norm", config)
         self.feed_forward = make("feed_forward", config)
-        is_peri = config.norm_placement == "peri"
-        self.after_attention = make("norm", config) if is_peri else nn.Identity()
-        self.after_feed_forward = make("norm", config) if is_peri else nn.Identity()
+        has_output_norms = config.norm_placement == "peri"
+        self.after_attention = make("norm", config) if has_output_norms else nn.Identity()
+        self.after_feed_forward = make("norm", config) if has_output_norms else nn.Identity()
         self.dropout = nn.Dropout(config.drop_rate)
+
+        arguments = inspect.signature(self.feed_forward.forward).parameters
+        self.feed_forward_takes_context = "context" in arguments
 
     def forward(self, x: Tensor, context: Context = NO_CONTEXT) -> Tensor:
         if self.shortcut is not None:
-            of_stream, of_embeddings = self.shortcut.chunk(2)
-            x = (of_stream * x + of_embeddings * context.recall("embeddings")).type_as(x)
+            stream_weight, embedding_weight = self.shortcut.chunk(2)
+            x = (stream_weight * x + embedding_weight * context.recall("embeddings")).type_as(x)
+
         update = self.attention(self.attention_norm(x), context)
         x = x + self.dropout(self.after_attention(update.type_as(x)))
-        update = self.feed_forward(self.feed_forward_norm(x))
+
+        if self.feed_forward_takes_context:
+            update = self.feed_forward(self.feed_forward_norm(x), context=context)
+        else:
+            update = self.feed_forward(self.feed_forward_norm(x))
         return x + self.dropout(self.after_feed_forward(update.type_as(x)))
-
-
-class Scale(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.weight
-
-
-def _acts_as(module: nn.Module, kind: type[nn.Module]) -> bool:
-    has_hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
-    return type(module).forward is kind.forward and not has_hooks
 
 
 class GPT(nn.Module):
     def __init__(self, config: ModelConfig, seed: int = 0) -> None:
-        """`seed` decides what the parts draw in their constructors."""
+        """Use `build_model` to get a model whose weights follow `config.init`."""
         super().__init__()
-        self.config, self.seed = config, seed
-        is_scaled = getattr(factory_of("norm", config.norm_type), "scales_embeddings", False)
-        with placed(Place((seed,))):
+        self.config = config
+        self.seed = seed
+        with placed(Place((seed,))):  # seeds each part's constructor by its place in the model
             self.token_embedding = make("embedding", config)
             self.position_embedding = make("positions", config)
-            self.embedding_scale = Scale() if is_scaled else nn.Identity()
+            self.embedding_scale = make_embedding_scale(config)
             self.dropout = nn.Dropout(config.drop_rate)
             self.blocks = nn.ModuleList(make("block", config) for _ in range(config.n_layers))
             self.final_norm = make("norm", config)
@@ -74,12 +78,10 @@ class GPT(nn.Module):
             self.embedding_norm = make("norm", config) if config.embedding_norm else nn.Identity()
         self.cap = LogitCap(config.logit_cap, config.logit_cap_curve)
         if config.residual_precision == "bf16":
-            for norm in (module for module in self.modules() if kind_of(module) == "norm"):
-                norm.register_forward_pre_hook(lambda _, inputs: widened(inputs[0]))
-                norm.register_forward_hook(lambda _, __, x: narrowed_to_bf16(x))
+            keep_norms_in_fp32(self)
 
     def forward(self, ids: Tensor) -> Tensor:
-        """(B, T) token ids to (B, T, V) logits."""
+        """Turn (B, T) token ids into (B, T, V) logits."""
         return self.logits(self.features(ids))
 
     def features(
@@ -88,12 +90,14 @@ class GPT(nn.Module):
         cache: KVCache | None = None,
         positions: Tensor | None = None,
         mask: Tensor | None = None,
+        *,
+        document_ids: Tensor | None = None,
     ) -> Tensor:
-        """(B, T) token ids, which follow those in `cache`, to the head's (B, T, D) input.
-
-        `positions` and `mask` are for padded batches; left out, they are the plain causal ones.
-        """
-        return self.features_of(self.token_embedding(ids), cache, positions, mask)
+        """Turn (B, T) token ids into the head's (B, T, D) input. `Context` explains the rest."""
+        embeddings = self.token_embedding(ids)
+        return self.features_of(
+            embeddings, cache, positions, mask, ids=ids, document_ids=document_ids
+        )
 
     def features_of(
         self,
@@ -102,50 +106,46 @@ class GPT(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
         run_block: Callable[[nn.Module, Tensor, Context], Tensor] | None = None,
+        *,
+        ids: Tensor | None = None,
+        document_ids: Tensor | None = None,
     ) -> Tensor:
-        """The same from (B, T, D) embeddings. `run_block` takes the place of calling each block."""
-        past = 0 if cache is None else cache.get_seq_length()
-        seen = torch.arange(past + embeddings.size(1), device=embeddings.device)
+        """The same, from (B, T, D) embeddings. Exports wrap each block's call with `run_block`."""
+        # The new tokens come after those in the cache.
+        cached = 0 if cache is None else cache.get_seq_length()
+        all_positions = torch.arange(cached + embeddings.size(1), device=embeddings.device)
         if positions is None:
-            positions = seen[past:]
-        if mask is None and past:
-            mask = seen <= seen[past:, None]
+            positions = all_positions[cached:]
+        if mask is None and cached:
+            mask = all_positions <= all_positions[cached:, None]
 
-        x = self.embedding_scale(self.position_embedding(widened(embeddings), positions))
-        x = self.dropout(self.embedding_norm(x))
+        x = self.position_embedding(upcast(embeddings), positions)
+        x = self.dropout(self.embedding_norm(self.embedding_scale(x)))
         if self.config.residual_precision == "bf16":
-            x = narrowed_to_bf16(x)
+            x = downcast_to_bf16(x)
+
         rotation = getattr(self.position_embedding, "rotation", None)
-        rotate = unrotated if rotation is None else rotation(positions)
-        context = Context(positions, rotate, mask, cache, {"embeddings": x})
+        rotate = no_rotation if rotation is None else rotation(positions)
+        context = Context(positions, rotate, mask, cache, {"embeddings": x}, ids, document_ids)
         for block in self.blocks:
             x = run_block(block, x, context) if run_block else block(x, context)
         return self.final_norm(x)
 
     def logits(self, features: Tensor) -> Tensor:
+        """Apply the head. With tied weights, the token embeddings are the head."""
         if self.head is None:
             return self.cap(F.linear(features, cast(Tensor, self.token_embedding.weight)))
         return self.cap(self.head(features))
 
     def last_matmul(self, features: Tensor) -> tuple[Tensor, Tensor] | None:
-        """(B, T, R) and (V, R), whose product is the logits before their cap.
+        """Return `inputs` and `weight` such that the uncapped logits are `inputs @ weight.T`.
 
-        The loss can then be fused with it. None if the head does not end in a linear layer.
+        The loss uses them to avoid holding all the logits at once. Returns None if the head does
+        not end in a linear layer.
         """
-        head = self.head
-        if head is None:
+        if self.head is None:
             return features, cast(Tensor, self.token_embedding.weight)
-        *first, last = cast(nn.Sequential, head) if _acts_as(head, nn.Sequential) else [head]
-        if not _acts_as(last, nn.Linear):
-            return None
-        for layer in first:
-            features = layer(features)
-        weight, bias = cast(Tensor, last.weight), cast(Tensor | None, last.bias)
-        if bias is None:
-            return features, weight
-        # The bias is the weight of a feature that is always 1. Zeros keep the rows aligned.
-        ones = F.pad(torch.ones_like(features[..., :1]), (0, 7))
-        return torch.cat([features, ones], -1), torch.cat([weight, F.pad(bias[:, None], (0, 7))], 1)
+        return split_last_matmul(self.head, features)
 
     @property
     def device(self) -> torch.device:
