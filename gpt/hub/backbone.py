@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from gpt.model.transformer import GPT, _acts_as
+from gpt.model.embeddings import acts_as
+from gpt.model.transformer import GPT
 
 
 class Backbone(GPT):
@@ -30,9 +31,9 @@ class Backbone(GPT):
         if self.head is None:
             return ["token_embedding"] if not hasattr(self.token_embedding, "bias") else []
         names = ["head"]
-        if _acts_as(self.head, nn.Sequential):
+        if acts_as(self.head, nn.Sequential):
             names = [f"head.{name}" for name in self.head._modules]
-        return names if _acts_as(self.get_submodule(names[-1]), nn.Linear) else []
+        return names if acts_as(self.get_submodule(names[-1]), nn.Linear) else []
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """Up to the output layer's input, which TRL multiplies by that layer's weight itself."""

@@ -4,8 +4,8 @@ import torch
 
 from gpt.config import ModelConfig
 from gpt.config.choice import Choice
+from gpt.model.embeddings import LowRankEmbedding, LowRankHead
 from gpt.model.layouts import Weights
-from gpt.model.low_rank import LowRankEmbedding, LowRankHead
 from gpt.model.registry import is_ours
 from gpt.model.transformer import GPT
 

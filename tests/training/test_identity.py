@@ -270,7 +270,7 @@ def test_an_edit_to_what_gptlab_does_not_use_for_a_run_is_no_obstacle(edit_gptla
     train("run", "--stop-after", 1).ok()
     edit_gptlab("gpt/optim/muon.py", "3.4445", "3.0")
     edit_gptlab("gpt/model/norms.py", "torch.tanh(", "torch.sin(")
-    edit_gptlab("gpt/model/transformer.py", "class Scale(", "class New: ...\n\n\nclass Scale(")
+    edit_gptlab("gpt/model/transformer.py", "class GPT(", "class New: ...\n\n\nclass GPT(")
     edit_gptlab("gpt/optim/schedules.py", "if falling else 1", "if falling else 0")
     edit_gptlab("gpt/records/charts.py", "def draw_run(", "@other\ndef draw_run(")
     train("run").ok()
