@@ -113,8 +113,9 @@ class Backbone(GPT):
             # The reentrant kind would lose the gradients of what blocks share through the context.
             return checkpoint(block, x, context, use_reentrant=False)
 
-        embeddings = inputs if inputs.is_floating_point() else self.token_embedding(inputs)
-        features = self.features_of(embeddings, cache, positions, mask, run_block)
+        ids = None if inputs.is_floating_point() else inputs
+        embeddings = inputs if ids is None else self.token_embedding(ids)
+        features = self.features_of(embeddings, cache, positions, mask, run_block, ids=ids)
         return [*hidden, features, finish(features)] if keeps_hidden else [finish(features)]
 
 

@@ -61,6 +61,8 @@ def is_incremental(config: ModelConfig) -> bool:
     mask = (seen <= seen[:, None]) & (seen >= padding) | (seen == seen[:, None])
     try:
         with seeded("incremental"):
+            # A part that reads context.ids may also look back for one token. It fails here.
+            model.features_of(model.token_embedding(ids))
             pieces = [piece for piece in ids.tensor_split([length // 2, -1], 1) if piece.numel()]
             cached = torch.cat([model.logits(model.features(p, cache)) for p in pieces], 1)
             positions = (seen - padding).clamp(min=0)[None]
