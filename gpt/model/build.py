@@ -1,10 +1,7 @@
-"""Make a model from its config."""
+"""Make a model from its config, and initialise its weights."""
 
 import math
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,28 +10,26 @@ from torch.nn.utils import parametrize
 from gpt.config import ModelConfig
 from gpt.errors import UserError
 from gpt.model import feed_forward, inits, mixture, positions  # noqa: F401 (they register parts)
+from gpt.model.default_weights import has_default_values, record_defaults
 from gpt.model.registry import instantiate
 from gpt.model.roles import Role, roles
 from gpt.model.seeding import derive_seed, reseed, seeded
 from gpt.model.transformer import GPT
 
-# The layers that follow `model.init`, unless their part has set their values.
-LAYERS = (nn.Linear, nn.Embedding, nn.modules.conv._ConvNd)
-
 Init = Callable[[Tensor, Role], None]
 
 
 def construct(config: ModelConfig, seed: int) -> GPT:
-    """A model as its parts' constructors leave it, on the CPU."""
+    """A model on the CPU, with the weights that its constructors set and without `model.init`."""
     model = GPT(config, seed)
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_complex():
             raise UserError(
-                f"{name} cannot be trained and saved, as it is lazy, complex or no tensor. Make it "
-                "a tensor of real numbers, with its shape given in the constructor."
+                f"{name} cannot be trained and saved, as it is lazy, complex or not a tensor. Make "
+                "it a tensor of real numbers, with its shape given in the constructor."
             )
     for parameter in model.parameters():
-        # Fused kernels expect each to lie alone and in order, which a slice or a transpose doesn't.
+        # Fused kernels need contiguous memory of its own, which a slice or a transpose lacks.
         if not parameter.is_contiguous() or parameter.untyped_storage().nbytes() > parameter.nbytes:
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if config.tie_weights:
@@ -48,32 +43,31 @@ def construct(config: ModelConfig, seed: int) -> GPT:
 
 
 def empty_model(config: ModelConfig) -> GPT:
-    """A model with shapes but no storage. Only our own parts are sure to allow that."""
+    """A model with shapes but no storage. A user's part may not support that."""
     with torch.device("meta"):
         return GPT(config)
 
 
 @torch.no_grad()
 def build_model(config: ModelConfig, seed: int) -> GPT:
-    """A new model on the CPU.
+    """A new model on the CPU. `model.init` fills each weight that its part has not set itself.
 
-    Each parameter has its own generator, keyed by its name, so swapping or adding a module leaves
-    every other initial weight alone.
+    Each parameter is drawn with a seed made from its name, so swapping or adding a module does not
+    change any other initial weight.
     """
-    with _noting_defaults():
-        model = construct(config, seed)
+    model = record_defaults(lambda: construct(config, seed))
     with seeded(seed, "init"):
         init = instantiate("init", config.init, config)
-        found = roles(model)
-        for role in found:
-            defaults = vars(role.layer).get("_gptlab_defaults", {})
-            if defaults.get(role.name.rpartition(".")[2]) == _checksum(role.parameter):
-                others = [r.parameter for r in found if r.name == role.name and r is not role]
+        all_roles = roles(model)
+        for role in all_roles:
+            if has_default_values(role):
+                # Under weight_norm, a weight is two parameters: a direction and its lengths.
+                lengths = [r.parameter for r in all_roles if r.name == role.name and r is not role]
                 reseed(seed, role.name)
-                _initialize(role, init, config.zero_init, *others)
+                _initialize(role, init, config.zero_init, *lengths)
 
         for scale in model.embedding_scale.parameters():
-            # DyT's √d is meant for embeddings of deviation 0.02, and would saturate larger ones.
+            # DyT's factor of √d assumes a standard deviation of 0.02. More would saturate its tanh.
             table = model.token_embedding(torch.arange(config.vocab_size)[:, None])
             deviation = getattr(init, "embedding_deviation", None) or table.std().item()
             scale.fill_(math.sqrt(config.emb_dim) * 0.02 / deviation)
@@ -81,13 +75,12 @@ def build_model(config: ModelConfig, seed: int) -> GPT:
 
 
 def follows_init(role: Role) -> bool:
-    """Whether `build_model` has filled it, as its part had left it at PyTorch's default."""
+    """Whether `build_model` filled this parameter from `model.init`."""
     return role.name in vars(role.layer).get("_gptlab_filled", ())
 
 
 def _initialize(role: Role, init: Init, zero_init: bool, lengths: Tensor | None = None) -> None:
-    """Under `weight_norm`, the role's parameter is a direction, and `lengths` go with it."""
-    tensor, layer, attribute = role.parameter, role.layer, role.name.rpartition(".")[2]
+    tensor, layer = role.parameter, role.layer
     default = tensor.clone() if lengths is not None else None
     init(tensor, role)
     if zero_init and role.is_output:
@@ -97,47 +90,26 @@ def _initialize(role: Role, init: Init, zero_init: bool, lengths: Tensor | None 
     vars(layer).setdefault("_gptlab_filled", []).append(role.name)
 
     if lengths is not None and default is not None:
-        wanted = tensor.square().sum_to_size(lengths.shape).sqrt()
-        is_default = torch.allclose(lengths, default.square().sum_to_size(lengths.shape).sqrt())
-        lengths.copy_(wanted if is_default else lengths * (wanted > 0))
-        tensor.copy_(torch.where(wanted > 0, tensor, default))  # zero has no direction
-    if parametrize.is_parametrized(layer, attribute) and getattr(layer, attribute).isnan().any():
+        new_lengths = tensor.square().sum_to_size(lengths.shape).sqrt()
+        default_lengths = default.square().sum_to_size(lengths.shape).sqrt()
+        is_default = torch.allclose(lengths, default_lengths)
+        lengths.copy_(new_lengths if is_default else lengths * (new_lengths > 0))
+        tensor.copy_(torch.where(new_lengths > 0, tensor, default))  # zero has no direction
+
+    is_parametrized = parametrize.is_parametrized(layer, role.attribute)
+    if is_parametrized and getattr(layer, role.attribute).isnan().any():
         raise UserError(
-            f"{role.name} is not a number when it starts as model.init and model.zero_init say. "
+            f"{role.name} is not a number (NaN) when model.init and model.zero_init initialise it. "
             "Set its values in the constructor."
         )
 
 
-@contextmanager
-def _noting_defaults() -> Iterator[None]:
-    """Layers note what PyTorch drew for them. A part can change that in too many ways to watch."""
-
-    def noting(reset: Callable[[nn.Module], None]) -> Callable[[nn.Module], None]:
-        def reset_and_note(layer: nn.Module) -> None:
-            reset(layer)
-            vars(layer)["_gptlab_defaults"] = {
-                name: _checksum(p) for name, p in layer.named_parameters(recurse=False)
-            }
-
-        return reset_and_note
-
-    with ExitStack() as stack:
-        for kind in LAYERS:
-            noted = noting(vars(kind)["reset_parameters"])
-            stack.enter_context(mock.patch.object(kind, "reset_parameters", noted))
-        yield
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().flatten().view(torch.uint8).numpy().data)
-
-
 @torch.no_grad()
 def nudge(model: GPT, seed: int) -> GPT:
-    """Move each weight up or down by one unit in the last place. Zeros would turn denormal."""
+    """Move each weight to the next float above or below it, at random. Zeros stay zero."""
     for name, tensor in model.named_parameters():
         if tensor.is_floating_point():
             rng = torch.Generator().manual_seed(derive_seed(seed, name, "nudge"))
-            away = torch.randint(2, tensor.shape, generator=rng)
-            tensor.copy_(tensor.nextafter(tensor * 2 * away))
+            away_from_zero = torch.randint(2, tensor.shape, generator=rng)
+            tensor.copy_(tensor.nextafter(tensor * 2 * away_from_zero))
     return model
