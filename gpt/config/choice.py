@@ -16,17 +16,17 @@ PART_KEYS = {
     "optimizer": "train.optimizer",
     "schedule": "train.schedule",
 }
-# The kinds that decide what given weights compute. The others decide how weights come about.
+# The kinds that are layers of the network. The others only affect how it is trained.
 NETWORK_KINDS = ("norm", "feed_forward", "attention", "block", "embedding", "head", "positions")
 
 Factory = Callable[..., Any]
 
 
 class Choice(str):
-    """It compares with plain text by its name alone, and with another choice by its options too.
+    """A part's name. It compares as that text does, so check `options` too where they matter.
 
-    Once bound, it carries the class that it stands for, so that two versions of one part can be in
-    a process at once. That class is never stored or sent.
+    Once the part has been looked up, `factory` is its class. That lets one process hold two
+    versions of a part with the same name. The class is never stored or pickled.
     """
 
     options: dict[str, Any]
@@ -41,23 +41,14 @@ class Choice(str):
 
     @classmethod
     def read(cls, value: Any) -> Self:
-        """From a name, or from a mapping of `name` and the options."""
+        """Read a name, or a mapping that holds `name` and the options."""
         if isinstance(value, cls):
             return value
         options = dict(value) if isinstance(value, Mapping) else {"name": value}
-        if not isinstance(name := options.pop("name", None), str):
+        name = options.pop("name", None)
+        if not isinstance(name, str):
             raise ValueError("should be a part's name, or {name: NAME, OPTION: VALUE}")
         return cls(name.lower(), options)
-
-    def __eq__(self, other: object) -> bool:
-        has_other_options = isinstance(other, Choice) and other.options != self.options
-        return super().__eq__(other) is True and not has_other_options
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(str(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Choice, (str(self), self.options)
@@ -67,5 +58,5 @@ class Choice(str):
 
 
 def chosen(section: Any, kind: str) -> Choice:
-    """The part of this kind that a model's or a training's settings name."""
+    """The part of this kind that `config.model` or `config.train` names."""
     return getattr(section, PART_KEYS[kind].partition(".")[2])

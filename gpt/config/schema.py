@@ -136,7 +136,7 @@ class ModelConfig(Section):
                 f"{self.head_dim}. Change model.emb_dim or model.n_heads.",
                 "model.positions",
             )
-        if self.tie_weights and self.head != Choice("linear"):
+        if self.tie_weights and (self.head != "linear" or self.head.options):
             raise ConflictError(
                 f"model.tie_weights makes the embeddings the head, so model.head ({self.head}) "
                 "would not be used. Leave one of them out.",

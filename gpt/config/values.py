@@ -26,6 +26,15 @@ class Section(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
 
+    def __eq__(self, other: object) -> bool:
+        """A `Choice` compares by name only, so the parts' options are compared here."""
+        if not isinstance(other, Section):
+            return NotImplemented
+        return super().__eq__(other) and self._part_options() == other._part_options()
+
+    def _part_options(self) -> dict[str, dict[str, Any]]:
+        return {key: value.options for key, value in self if isinstance(value, Choice)}
+
 
 def whole_number(value: Any) -> int:
     """Read 3.2e9 and 3_200_000_000 alike."""
