@@ -85,8 +85,15 @@ def mismatches(config: ModelConfig, **allowed: tuple[object, ...]) -> list[str]:
         key
         for key, field in ModelConfig.model_fields.items()
         if key in allowed or key not in NEUTRAL_KEYS
-        if getattr(config, key) not in allowed.get(key, (field.default,)) or f"model.{key}" in own
+        if not _is_among(getattr(config, key), allowed.get(key, (field.default,)))
+        or f"model.{key}" in own
     ]
+
+
+def _is_among(value: Any, allowed: tuple[object, ...]) -> bool:
+    """A `Choice` allows only its own options. Plain text allows that part with any options."""
+    matches = [each for each in allowed if each == value]
+    return any(not isinstance(each, Choice) or each.options == value.options for each in matches)
 
 
 def hidden_width(weights: Weights) -> int:

@@ -20,9 +20,8 @@ def plain_twin(model: GPT) -> tuple[ModelConfig, Weights]:
             weights = {k: v for k, v in weights.items() if not k.startswith(f"{name}.")}
             weights[f"{name}.weight"] = part.full_weight()
             config = config.model_copy(update={key: Choice(plain)})
-    if config.norm_type == Choice("group_norm", {"groups": 1}) and is_ours(
-        "norm", config.norm_type
-    ):
+    norm = config.norm_type
+    if norm == "group_norm" and norm.options == {"groups": 1} and is_ours("norm", norm):
         config = config.model_copy(update={"norm_type": Choice("pytorch_layernorm")})
     return config, weights
 

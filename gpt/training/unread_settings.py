@@ -135,6 +135,8 @@ def value_of(config: Config, key: str) -> Any:
 def _is_set(config: Config, key: str) -> bool:
     """Whether it is at a value that asks for something other than its default."""
     value = value_of(config, key)
+    if key in PART_KEYS.values() and value.options:
+        return True
     same_as_default = {
         "model.n_kv_heads": value == config.model.n_heads,
         "train.embedding_learning_rate": value == config.train.learning_rate,
