@@ -1,4 +1,4 @@
-"""What an experiment is: the schema, and reading it from YAML. Nothing here imports torch."""
+"""The settings of a run, and reading them from YAML. Nothing here imports torch."""
 
 from gpt.config.loading import load_config
 from gpt.config.schema import Config, DataConfig, ModelConfig, Slice, TrainConfig

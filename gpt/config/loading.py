@@ -17,7 +17,7 @@ from gpt.config.yaml_file import parse_yaml, read_yaml
 from gpt.errors import UserError, suggest
 
 MAX_EXTENDS = 16
-MIXTURE_KEY = "data.dataset"  # under which the keys are names, with their own case and dots
+MIXTURE_KEY = "data.dataset"  # the keys under it are dataset names, which keep case and dots
 
 Stored = TypeVar("Stored", bound=Section)
 
@@ -53,7 +53,7 @@ def file_settings(path: Path, children: tuple[Path, ...] = ()) -> list[Setting]:
 def tree_settings(
     tree: Mapping[str, Any], origin: str, chain: tuple[Path, ...] = ()
 ) -> list[Setting]:
-    """The last of `chain` is the file that it is from, if any."""
+    """`chain` holds the files that led here through `extends`, ending with the tree's own file."""
     path = chain[-1] if chain else None
     settings = flatten(tree, origin, path.parent if path else Path())
     if not settings:
@@ -61,9 +61,11 @@ def tree_settings(
             f"{origin} holds no settings. Save them there first, or start from a shipped config "
             "with `extends: quickstart`. `gptlab configs` lists those."
         )
-    if stored := next(filter(came_with_a_model, chain), None):  # it answers for what it extends
-        settings = [s._replace(origin=str(stored)) if s.key == "imports" else s for s in settings]
-    if (parent := next((s for s in settings if s.key == "extends"), None)) is None:
+    stored = [str(file) for file in chain if came_with_a_model(file)]
+    if stored:  # its imports need the user's trust, and so do those of the files that it extends
+        settings = [s._replace(origin=stored[0]) if s.key == "imports" else s for s in settings]
+    parent = next((setting for setting in settings if setting.key == "extends"), None)
+    if parent is None:
         return settings
     if not isinstance(parent.value, str):
         raise UserError(f"{origin}: extends should be the name or path of one config.")
@@ -80,9 +82,9 @@ def override_settings(overrides: Iterable[str], option: str = "--set") -> Iterat
 
 
 def flatten(tree: Mapping[str, Any], origin: str, folder: Path = Path()) -> list[Setting]:
-    """Nested and dotted keys mean the same, in any letter case.
+    """Turn nested keys into dotted keys in lower case.
 
-    Each of the `imports`, which are relative to `folder`, becomes a setting of its own.
+    Each file under `imports` is relative to `folder`, and becomes a setting of its own.
     """
 
     def leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[Setting]:
@@ -95,8 +97,9 @@ def flatten(tree: Mapping[str, Any], origin: str, folder: Path = Path()) -> list
 
     settings: dict[str, Setting] = {}
     for setting in leaves(tree, ""):
-        if settings.setdefault(setting.key, setting) is not setting:
+        if setting.key in settings:
             raise UserError(f"{origin}: duplicate key {setting.key}. Keep one of the two.")
+        settings[setting.key] = setting
     imports = settings.pop("imports").value if "imports" in settings else []
     names = imports if isinstance(imports, list | tuple) else [imports]
     if not all(isinstance(name, str | Path) for name in names):
@@ -106,7 +109,7 @@ def flatten(tree: Mapping[str, Any], origin: str, folder: Path = Path()) -> list
 
 
 def part_key(key: str) -> str | None:
-    """model.norm_type for itself, and for its name and each of its options."""
+    """The part that a key belongs to, such as model.norm_type for model.norm_type.groups."""
     return next((k for k in PART_KEYS.values() if f"{key}.".startswith(f"{k}.")), None)
 
 
@@ -114,28 +117,38 @@ def names_a_part(setting: Setting) -> bool:
     return part_key(setting.key) == setting.key.removesuffix(".name")
 
 
-def _fold_parts(settings: list[Setting]) -> list[Setting]:
-    """Keep the name of each part that is chosen in the end, and the options that are meant for it.
+def _drop_replaced_parts(settings: list[Setting]) -> list[Setting]:
+    """Keep only the last part that is named for each key, and the options meant for that part."""
+    kept = []
+    by_part: dict[str, list[Setting]] = {}
+    for setting in settings:
+        key = part_key(setting.key)
+        if key:
+            by_part.setdefault(key, []).append(setting)
+        else:
+            kept.append(setting)
 
-    An option is meant for the part that is named beside it, or else before it.
-    """
-    folded = [setting for setting in settings if not part_key(setting.key)]
-    for key in dict.fromkeys(filter(None, (part_key(setting.key) for setting in settings))):
-        own = [setting for setting in settings if part_key(setting.key) == key]
-        default = Setting(key, attrgetter(key)(Config()), own[0].origin)
-        last = [default, *filter(names_a_part, own)][-1]
-        folded.append(last._replace(key=f"{key}.name"))
+    for key, own in by_part.items():
+        names = list(filter(names_a_part, own))
+        last = names[-1] if names else Setting(key, attrgetter(key)(Config()), own[0].origin)
+        kept.append(last._replace(key=f"{key}.name"))
         for index, option in enumerate(own):
             if names_a_part(option):
                 continue
-            before = list(filter(names_a_part, reversed(own[:index])))
-            beside = [s for s in [*before, *own[index:]] if s.origin == option.origin]
-            owner = next(filter(names_a_part, [*beside, *before]), last)
-            # A name alone takes the part's defaults, and `name:` among options adds to them.
+            owner = _owner(own, index) or last
+            # Naming the same part again as `{name: x}` keeps its options. A bare `x` resets them.
             is_repeated = last.key != key and str(owner.value).lower() == str(last.value).lower()
             if owner is last or is_repeated:
-                folded.append(option)
-    return folded
+                kept.append(option)
+    return kept
+
+
+def _owner(settings: list[Setting], index: int) -> Setting | None:
+    """An option belongs to the part that its own file names, or else to the one before it."""
+    earlier = list(filter(names_a_part, reversed(settings[:index])))
+    later = list(filter(names_a_part, settings[index:]))
+    same_file = [name for name in earlier + later if name.origin == settings[index].origin]
+    return next(iter(same_file + earlier), None)
 
 
 def build_config(settings: list[Setting]) -> Config:
@@ -143,14 +156,9 @@ def build_config(settings: list[Setting]) -> Config:
     known = list(_keys(Config))
     imports = [setting.value for setting in settings if setting.key == "imports"]
     tree: dict[str, Any] = {"imports": list(dict.fromkeys(imports))}
-    for key, value, origin in _fold_parts([s for s in settings if s.key != "imports"]):
+    for key, value, origin in _drop_replaced_parts([s for s in settings if s.key != "imports"]):
         if key not in known and not part_key(key):
-            misplaced = [k for k in known if k.split(".")[-1] == key.split(".")[-1]]
-            hint = suggest(key, [*known, "extends"])
-            hint = f"Did you mean {' or '.join(misplaced)}?" if misplaced else hint
-            if key.startswith(f"{MIXTURE_KEY}."):
-                hint = f"Give the whole mixture, as in {MIXTURE_KEY}={{fineweb: 3, wiki: 1}}."
-            raise UserError(f"{origin}: unknown key {key}. {hint}")
+            raise UserError(f"{origin}: unknown key {key}. {_hint(key, known)}")
         *sections, name = key.split(".")
         branch = tree
         for section in sections:
@@ -164,8 +172,17 @@ def build_config(settings: list[Setting]) -> Config:
         raise _explain(error, settings) from error
 
 
+def _hint(unknown_key: str, known: list[str]) -> str:
+    if unknown_key.startswith(f"{MIXTURE_KEY}."):
+        return f"Give the whole mixture, as in {MIXTURE_KEY}={{fineweb: 3, wiki: 1}}."
+    in_other_sections = [key for key in known if key.split(".")[-1] == unknown_key.split(".")[-1]]
+    if in_other_sections:
+        return f"Did you mean {' or '.join(in_other_sections)}?"
+    return suggest(unknown_key, [*known, "extends"])
+
+
 def read_stored(kind: type[Stored], values: Any, path: Path, prefix: str = "") -> Stored:
-    """Settings that a run has stored. One that we do not know is no sign of damage."""
+    """Read settings that a run has stored. An unknown one means another version, not damage."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -179,7 +196,7 @@ def read_stored(kind: type[Stored], values: Any, path: Path, prefix: str = "") -
 
 
 def complaint(error: ValidationError) -> tuple[str, str]:
-    """The dotted key of a validation's first error, and a sentence about it."""
+    """The dotted key of pydantic's first error, and a sentence that explains it."""
     first = error.errors()[0]
     key = ".".join(map(str, first["loc"]))
     if first["type"] == "missing":
@@ -196,13 +213,13 @@ def complaint(error: ValidationError) -> tuple[str, str]:
 def _explain(error: ValidationError, settings: list[Setting]) -> UserError:
     key, sentence = complaint(error)
     keys: tuple[str, ...] = (key,)
-    if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), ConflictError):
+    cause = error.errors()[0].get("ctx", {}).get("error")
+    if isinstance(cause, ConflictError):
         keys, sentence = cause.keys, str(cause)
-    # A missing key has no setting of its own, so one from its section is blamed.
-    nearby = [s for s in settings if key.startswith(s.key.rpartition(".")[0])]
-    culprits = (
-        [s for s in settings if s.key in keys or part_key(s.key) in keys] or nearby or settings
-    )
+    at_fault = [s for s in settings if s.key in keys or part_key(s.key) in keys]
+    # A missing key has no setting of its own, so name the file that set another in its section.
+    same_section = [s for s in settings if key.startswith(s.key.rpartition(".")[0])]
+    culprits = at_fault or same_section or settings
     return UserError(f"{culprits[-1].origin}: {sentence}")
 
 

@@ -13,7 +13,7 @@ def has_our_header(config: Path) -> bool:
 
 
 def came_with_a_model(config: Path) -> bool:
-    """Whether it is a run folder's config, or an export's recipe."""
+    """Whether it is a run folder's config or an export's recipe, whose imports need trust."""
     if config.name not in ("config.yaml", "recipe.yaml"):
         return False
     return has_our_header(config) or any((config.parent / name).exists() for name in RECORDS)

@@ -1,4 +1,4 @@
-"""docs/settings.md, written from the schema: python -m gpt.config.reference > docs/settings.md"""
+"""Write the settings page from the schema: python -m gpt.config.reference > docs/settings.md"""
 
 import json
 
@@ -9,9 +9,9 @@ INTRODUCTION = """\
 
 <!-- Written by `python -m gpt.config.reference`. Edit gpt/config/schema.py. -->
 
-Every key of a [config](configs.md). A key marked *free* may change when a run is resumed; a change
-to any other makes it another experiment. The keys that name a [part](parts.md) also take one of
-your own, from a file that is listed under `imports`.
+This page lists every key of a [config](configs.md). You may change a key marked *Free* when you
+resume a run. Changing any other key makes a different experiment, which needs its own run folder.
+A key that names a [part](parts.md) also accepts your own, from a file listed under `imports`.
 """
 
 
@@ -20,10 +20,11 @@ def reference_page() -> str:
     for name, section in Config().sections.items():
         lines += [f"## {name}\n", "| Key | Default | Meaning |", "| --- | --- | --- |"]
         for key, field in type(section).model_fields.items():
-            default = "" if field.default is None else f"`{json.dumps(field.default)}`"
+            unquoted = json.dumps(field.default).replace('"', "")
+            default = "" if field.default is None else f"`{unquoted}`"
             meaning = " ".join(str(field.description).split())
             free = " *Free.*" if field.json_schema_extra else ""
-            lines.append(f"| `{key}` | {default.replace(chr(34), '')} | {meaning}{free} |")
+            lines.append(f"| `{key}` | {default} | {meaning}{free} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -12,13 +12,13 @@ from gpt.config.values import (
     Count,
     CountOrAuto,
     Datasets,
+    Fraction,
+    FractionBelowOne,
     Names,
     NotNegative,
     Part,
     Positive,
     Section,
-    Share,
-    ShareBelowOne,
     Steps,
     Switch,
     Whole,
@@ -37,7 +37,7 @@ SCHEDULE_KEYS = (
 )
 BRANCH_KEYS = ("tokens", "learning_rate_scale", *RATE_KEYS, *SCHEDULE_KEYS)
 
-# Marks a setting that may differ when a run is resumed: it changes at most the rounding.
+# Marks a setting that may change when a run is resumed, because it affects at most the rounding.
 FREE: Any = Field(json_schema_extra={"free": True})
 
 
@@ -51,59 +51,61 @@ class ConflictError(ValueError):
 
 class ModelConfig(Section):
     context_length: Annotated[Count, Field(le=2**20)] = 1024
-    """Tokens in a sequence."""
+    """The number of tokens in a sequence."""
     emb_dim: Annotated[Count, Field(le=2**16)] = 768
-    """Width of the residual stream."""
+    """The width of the embeddings and of the residual stream."""
     n_heads: Count = 12
-    """Attention heads. They must divide the width."""
+    """The number of attention heads. It must divide `emb_dim`."""
     n_kv_heads: Count | None = None
-    """Heads of keys and values, each shared by a group of queries. Left out: `n_heads`."""
+    """The number of key and value heads, for grouped-query attention. Defaults to `n_heads`."""
     n_layers: Annotated[Count, Field(le=1000)] = 12
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     vocab_size: Annotated[Count, Field(le=2**16)] = VOCAB_SIZES["gpt2"]
-    """Left out, the tokenizer's: 50,257 or 257."""
-    drop_rate: ShareBelowOne = 0.0
-    """Dropout on the embeddings, the attention weights and each block's two outputs."""
+    """The number of token ids. Defaults to the tokenizer's: 50,257 for `gpt2`, 257 for `bytes`."""
+    drop_rate: FractionBelowOne = 0.0
+    """The dropout rate on the embeddings, the attention weights and each block's two outputs."""
     qkv_bias: bool = False
     """Give the query, key and value projections a bias."""
     bias: bool = True
-    """Give the blocks' other linear layers a bias."""
+    """Give the other linear layers in each block a bias."""
     tie_weights: bool = False
-    """Use the token embeddings as the head. Best with `init: gpt2`."""
+    """Use the token embeddings as the output head. This works best with `init: gpt2`."""
     embedding: Part = Choice("table")
-    """From token ids to vectors: a `table`, or `low_rank`."""
+    """The layer that turns token ids into vectors: `table` or `low_rank`."""
     block: Part = Choice("standard")
-    """`standard` is attention and then a feed-forward network, each after a norm."""
+    """The transformer block. `standard` is attention and a feed-forward network, after norms."""
     attention: Part = Choice("softmax")
-    """`softmax` attention with several heads."""
+    """The attention layer. `softmax` is the usual causal multi-head attention."""
     head: Part = Choice("linear")
-    """From vectors to logits: `linear`, or `low_rank`."""
+    """The output layer, which turns vectors into logits: `linear` or `low_rank`."""
     norm_type: Part = Choice("handrolled_layernorm")
-    """One of the [norms](norms.md)."""
+    """The normalisation layer: one of the [norms](norms.md)."""
     norm_eps: Positive = 1e-5
-    """Added inside the norm's square root."""
+    """A small number that the norm adds under its square root, to avoid dividing by zero."""
     norm_placement: Annotated[Literal["pre", "peri"], AnyCase] = "pre"
-    """`pre` is x + F(Norm(x)), and `peri` is x + Norm(F(Norm(x)))."""
+    """Where a block's norms go. `pre` is x + F(Norm(x)), and `peri` is x + Norm(F(Norm(x)))."""
     embedding_norm: bool = False
-    """Put the embeddings through a norm too."""
+    """Also apply the norm to the embeddings, before the first block."""
     residual_precision: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
-    """Of the residual stream. `bf16` applies only where the matrix products are in bf16."""
+    """The residual stream's precision, `fp32` or `bf16`. `bf16` applies only to runs in bf16."""
     qk_norm: bool = False
-    """Put each head's queries and keys through an RMSNorm, whatever the `norm_type`."""
+    """Apply an RMSNorm to each head's queries and keys, whatever `norm_type` is."""
     positions: Part = Choice("learned")
-    """`learned` embeddings, or `rotary`."""
+    """How the model knows each token's position: `learned` embeddings or `rotary` (RoPE)."""
     rotary_base: Annotated[float, Field(gt=1)] = 10_000.0
-    """About the longest rotary wavelength, over 2π."""
+    """The base (theta) of rotary positions. A larger base gives longer wavelengths."""
     feed_forward: Part = Choice("gelu")
-    """`gelu`, `handrolled_gelu`, `squared_relu` or `swiglu`, of about one size, or a `mixture`."""
+    """The feed-forward network: `gelu`, `handrolled_gelu`, `squared_relu` or `swiglu`, which
+    have about equally many weights, or `mixture` for a mixture of experts."""
     logit_cap: Positive | None = None
-    """Bound the logits by this."""
+    """Squash the logits smoothly to between minus and plus this number. Off by default."""
     logit_cap_curve: Annotated[Literal["tanh", "algebraic"], AnyCase] = "tanh"
-    """`tanh` is cap × tanh(z / cap), and `algebraic` is cap × z / √(z² + cap²)."""
+    """How a logit z is capped. `tanh` is cap × tanh(z / cap), and `algebraic` is
+    cap × z / √(z² + cap²)."""
     init: Part = Choice("pytorch")
-    """How weights start: `pytorch`, `gpt2` or `fan_in`."""
+    """How the weights are initialised: `pytorch`, `gpt2` or `fan_in`."""
     zero_init: bool = False
-    """Start the two projections into the residual stream at zero."""
+    """Initialise the output layers of attention and of the feed-forward network to zero."""
 
     @property
     def head_dim(self) -> int:
@@ -114,7 +116,7 @@ class ModelConfig(Section):
         return self.n_kv_heads or self.n_heads
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.n_heads % self.kv_heads:
             raise ConflictError(
                 f"model.n_kv_heads ({self.kv_heads}) does not divide model.n_heads "
@@ -148,9 +150,9 @@ class ModelConfig(Section):
 
 class Slice(Section):
     start: Whole = 0
-    """Position of the slice's first token in the validation file."""
+    """The position of the slice's first token in the validation file."""
     tokens: Count
-    """Tokens to predict, rounded down to whole sequences."""
+    """The number of tokens to predict, rounded down to whole sequences."""
 
     @property
     def stop(self) -> int:
@@ -159,81 +161,89 @@ class Slice(Section):
 
 class DataConfig(Section):
     dataset: Annotated[Datasets, FREE] = "gpjt/fineweb-gpt2-tokens"
-    """The folder `DATASETS/<dataset>`, or a [mixture](data.md#mixtures). A Hub id is downloaded."""
+    """The dataset to train on: a folder in DATASETS, a Hugging Face Hub id to download, or a
+    [mixture](data.md#mixtures) of several."""
     tokenizer: Annotated[Literal["gpt2", "bytes"], AnyCase] = "gpt2"
-    """What made the token files: `gpt2`, or `bytes` (ids 0-255, and 256 for end of text)."""
+    """The tokenizer that made the token files: `gpt2`, or `bytes` (ids 0-255, and 256 for the
+    end of a text)."""
     shuffle: bool = True
-    """Visit the sequences in a seeded random order, a new one each epoch."""
+    """Train on the sequences in a random order, which follows from the seed and the epoch."""
     max_epochs: Annotated[Count, FREE] = 1
-    """A token budget that needs more passes over the data is refused."""
+    """The most passes over the data. A run whose `train.tokens` needs more is refused."""
     validation: Slice | None = None
-    """Measured at each checkpoint. Left out: up to 1,000,000 tokens of the file's first half."""
+    """The part of the validation file that is scored at each checkpoint, as
+    `{start: N, tokens: N}`. Defaults to at most 1,000,000 tokens from the file's first half."""
     test: Slice | None = None
-    """Measured at the end. Left out: up to 19,660,800 tokens of the file's second half."""
+    """The part of the validation file that is scored at the end, in the same form. Defaults to
+    at most 19,660,800 tokens from the file's second half."""
     test_sets: Annotated[Names, FREE] = ()
     """More datasets to [measure a test loss on](data.md#more-test-sets)."""
 
     @property
     def weights(self) -> dict[str, float]:
-        """By dataset. The first one's validation file is the run's."""
+        """Each dataset's weight. The run uses the first dataset's validation file."""
         return {self.dataset: 1} if isinstance(self.dataset, str) else dict(self.dataset)
 
 
 class TrainConfig(Section):
     seed: Whole = 42
-    """Decides the initial weights, the data order and dropout."""
+    """The random seed for the initial weights, the order of the data and dropout."""
     init_from: str | None = None
     """Start from the weights of this [model](continuing.md#from-a-models-weights)."""
     branch_from: str | None = None
-    """[Carry this checkpoint further](continuing.md), with its optimizer, step and data."""
+    """[Continue from this checkpoint](continuing.md) as a new run, keeping its optimizer state,
+    its step and its place in the data."""
     nudge: bool = False
-    """Move every initial weight but the zeros to a neighbouring float: a study's control."""
+    """Change each non-zero initial weight by the smallest possible amount. A study uses this to
+    measure how much rounding alone changes a result."""
     tokens: Budget = "chinchilla"
-    """Tokens to train on, rounded up to whole steps. `chinchilla` is 20 per parameter."""
+    """How many tokens to train on, rounded up to whole steps. `chinchilla` is 20 per parameter."""
     batch_size: Annotated[Count, Field(le=2**20)] = 96
-    """Sequences per step, over all ranks."""
+    """The number of sequences in one optimizer step, summed over all GPUs or processes."""
     microbatch_size: Annotated[CountOrAuto, FREE] = 12
-    """The most sequences that one rank takes at once, or [`auto`](performance.md#microbatches)."""
+    """The most sequences that one GPU takes in a forward pass, or
+    [`auto`](performance.md#microbatches). Gradients are accumulated to make up the batch."""
     optimizer: Part = Choice("adamw")
-    """`adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
+    """The optimizer: `adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     learning_rate: NotNegative = 1.4e-3
-    """The peak rate of AdamW, or of your own optimizer."""
+    """The peak learning rate of AdamW, or of your own optimizer."""
     embedding_learning_rate: NotNegative | None = None
-    """The peak rate of the embeddings, and so of a tied head. Left out: `learning_rate`."""
+    """The peak learning rate of the embeddings and a tied head. Defaults to `learning_rate`."""
     head_learning_rate: NotNegative | None = None
-    """The peak rate of an untied head's matrices. Left out: `learning_rate`."""
+    """The peak learning rate of an untied head's matrices. Defaults to `learning_rate`."""
     muon_learning_rate: NotNegative = 0.02
-    """Muon's peak rate."""
+    """The peak learning rate of Muon."""
     learning_rate_scale: NotNegative = 1.0
-    """Multiplies all four rates, so that a study can tune them with one grid."""
-    muon_momentum: ShareBelowOne = 0.95
+    """A factor on all four learning rates, so that a study can tune them together."""
+    muon_momentum: FractionBelowOne = 0.95
     """Muon's Nesterov momentum."""
     schedule: Part = Choice("cosine")
-    """After the warm-up: half a `cosine`, or for `warmup_hold_decay` a hold and a straight fall."""
-    decay_fraction: Share = 0.4
-    """The share of steps over which `warmup_hold_decay` falls."""
-    final_lr_fraction: Share = 0.1
-    """The last step's rate, as a share of the peak."""
-    warmup_fraction: Share = 0.05
-    """The share of steps over which the rate rises to its peak."""
+    """How the learning rate falls after the warm-up. `cosine` follows half a cosine wave.
+    `warmup_hold_decay` stays at the peak, and then falls in a straight line."""
+    decay_fraction: Fraction = 0.4
+    """The fraction of the steps, at the end, over which `warmup_hold_decay` falls."""
+    final_lr_fraction: Fraction = 0.1
+    """The learning rate of the last step, as a fraction of the peak."""
+    warmup_fraction: Fraction = 0.05
+    """The fraction of the steps over which the learning rate rises to its peak."""
     warmup_steps: Whole | None = None
-    """The same as a number of steps, in place of `warmup_fraction`."""
-    adam_beta1: ShareBelowOne = 0.9
-    """AdamW's decay of the gradient's mean."""
-    adam_beta2: ShareBelowOne = 0.999
-    """AdamW's decay of the gradient's square."""
+    """The length of the warm-up in steps. If you set it, it replaces `warmup_fraction`."""
+    adam_beta1: FractionBelowOne = 0.9
+    """The decay rate of AdamW's running average of the gradient."""
+    adam_beta2: FractionBelowOne = 0.999
+    """The decay rate of AdamW's running average of the squared gradient."""
     weight_decay: NotNegative = 0.01
-    """Decoupled weight decay."""
+    """The strength of decoupled weight decay, as in AdamW."""
     weight_decay_on: Annotated[Literal["all", "matrices"], AnyCase] = "all"
-    """`all`, or `matrices`, which leaves out norms, biases and embeddings."""
+    """Which weights decay: `all`, or `matrices`, which leaves out norms, biases and embeddings."""
     clipping_max_norm: Positive | None = 3.5
-    """A longer gradient is scaled down to this norm. `null` turns clipping off."""
+    """Scale the gradient down to this norm whenever it is larger. `null` turns clipping off."""
     divergence_patience: Annotated[Count, FREE] = 30
-    """Bad steps after which a run counts as [diverged](reliability.md#divergence)."""
+    """The number of bad steps after which a run counts as [diverged](reliability.md#divergence)."""
     checkpoint_interval: Annotated[Count, FREE] = 617
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints."""
     probe_interval: Annotated[Whole, FREE] = 0
-    """Steps between [probes](norms.md#probes) of every layer. 0 is off."""
+    """The number of steps between [probes](norms.md#probes), which measure each layer. 0 is off."""
     keep_checkpoints: Annotated[Count, FREE] = 3
     """How many of the newest checkpoints to keep."""
     keep_best: Annotated[bool, FREE] = True
@@ -241,21 +251,23 @@ class TrainConfig(Section):
     keep_steps: Annotated[Steps, FREE] = ()
     """Also save at each of these steps, and keep those checkpoints."""
     device: Annotated[Literal["auto", "cuda", "mps", "cpu"], AnyCase, FREE] = "auto"
-    """`cuda`, `mps` or `cpu`. `auto` takes the first that exists."""
+    """Where to train: `cuda`, `mps` or `cpu`. `auto` takes the first of those that is available."""
     assumed_gpu: Annotated[str, FREE] = "A100"
-    """The GPU that a dry run plans for, on a machine that has none."""
+    """The GPU that `--dry-run` plans for, on a machine that has none."""
     assumed_gpu_count: Annotated[Annotated[Count, Field(le=4096)], FREE] = 8
-    """How many of them."""
+    """The number of GPUs that `--dry-run` plans for, on a machine that has none."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
-    """Of the matrix products. `auto` is the [fastest](performance.md#what-auto-chooses)."""
+    """The precision of the matmuls: `bf16`, `fp16`, `tf32` or `fp32`. `auto` takes the
+    [fastest](performance.md#what-auto-chooses)."""
     compile: Annotated[Switch, FREE] = "auto"
-    """Use `torch.compile`. `auto` does on CUDA, and on a CPU where that saves time."""
+    """Use `torch.compile`. `auto` compiles on CUDA, and on a CPU if that saves time."""
     loss_chunk: Annotated[Whole | None, FREE] = None
-    """Rows of logits held at once; 0 is all. Left out: up to 2,048, all if compiled for GPUs."""
+    """The loss holds the logits of this many tokens at once, and 0 means all. Fewer use less
+    memory. Defaults to all in a compiled run on GPUs, and otherwise to at most 2,048."""
     deterministic: Annotated[bool, FREE] = True
-    """Use only kernels that give the same bytes every time."""
+    """Use only kernels that give exactly the same result every time."""
     collective_timeout: Annotated[Positive, Field(le=1e6), FREE] = 600
-    """Seconds that a rank waits for another that has stopped answering."""
+    """How many seconds one process waits for another that has stopped answering."""
 
     @property
     def parent(self) -> str | None:
@@ -264,15 +276,15 @@ class TrainConfig(Section):
 
 class WandbConfig(Section):
     project: Annotated[str | None, FREE] = None
-    """Log to this [wandb](watching.md#weights--biases) project. Left out, wandb is off."""
+    """Log to this [wandb](watching.md#weights--biases) project. Without one, wandb is off."""
     entity: Annotated[str | None, FREE] = None
-    """The project's team. Left out, the account's default."""
+    """The wandb team that owns the project. Defaults to your account's default team."""
     name: Annotated[str | None, FREE] = None
-    """Left out: the run folder's, or in a study the run's arm and seed."""
+    """The run's name in wandb. Defaults to its folder's name, or in a study to its arm and seed."""
     group: Annotated[str | None, FREE] = None
-    """Left out in a study: the study's name."""
+    """The run's group in wandb. In a study, it defaults to the study's name."""
     job_type: Annotated[str | None, FREE] = None
-    """A second level of grouping. Left out in a study: the arm."""
+    """A second level of grouping in wandb. In a study, it defaults to the arm's name."""
 
 
 class Config(Section):
@@ -286,7 +298,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _vocabulary_follows_tokenizer(self) -> Self:
         if "vocab_size" not in self.model.model_fields_set:
-            # Written past the freeze, so that the key still counts as left out.
+            # Set through __dict__, so that pydantic still reports the key as left out.
             sized = self.model.model_copy()
             sized.__dict__["vocab_size"] = VOCAB_SIZES[self.data.tokenizer]
             self.__dict__["model"] = sized
@@ -298,7 +310,7 @@ class Config(Section):
 
     @property
     def choices(self) -> dict[str, Choice]:
-        """By kind of part."""
+        """The chosen part of each kind."""
         sections = {kind: key.partition(".")[0] for kind, key in PART_KEYS.items()}
         return {kind: chosen(getattr(self, name), kind) for kind, name in sections.items()}
 
@@ -308,13 +320,13 @@ class Config(Section):
         return self.model_validate(values | {"imports": self.imports})
 
     def differences(self, other: Self) -> dict[str, tuple[Any, Any]]:
-        """The keys that would make `other` another experiment, with both values."""
+        """The keys that make `other` a different experiment, each with both values."""
         ours, theirs = self.fixed_settings(), other.fixed_settings()
         pairs = {key: (ours.get(key, LEFT_OUT), theirs.get(key, LEFT_OUT)) for key in ours | theirs}
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
     def fixed_settings(self) -> dict[str, Any]:
-        """The settings that are not free. Each of a part's options is one."""
+        """The settings that a resume may not change. Each option of a part has its own key."""
         settings = {
             f"{name}.{key}": value
             for name, section in self.sections.items()
@@ -323,5 +335,6 @@ class Config(Section):
         }
         for key in PART_KEYS.values():
             choice = Choice.read(settings[key])
-            settings |= {key: str(choice)} | {f"{key}.{k}": v for k, v in choice.options.items()}
+            settings[key] = str(choice)
+            settings |= {f"{key}.{option}": value for option, value in choice.options.items()}
         return settings

@@ -17,12 +17,13 @@ def shipped(folder: Path = CONFIGS) -> dict[str, Path]:
 
 
 def find(name: str, *, named_in: Path | None = None, among: Path = CONFIGS) -> Path:
-    """A user's own file wins over a shipped one, but no file refers to itself that way."""
+    """A user's own file wins over a shipped one, unless it is the file that has the name in it."""
     here = named_in.parent if named_in else Path()
     candidates = [folder / (name + end) for folder in (here, among) for end in ("", *SUFFIXES)]
     found = [path for path in candidates if path.is_file()]
+    others = [path for path in found if not (named_in and path.samefile(named_in))]
     if found:
-        return next((p for p in found if not (named_in and p.samefile(named_in))), found[0])
+        return others[0] if others else found[0]
     nearby = [str(Path(name).parent / stem) for stem in shipped((here / name).parent)]
     where = f"{named_in}: " if named_in else ""
     raise UserError(
@@ -32,6 +33,6 @@ def find(name: str, *, named_in: Path | None = None, among: Path = CONFIGS) -> P
 
 
 def name_of(config: str, among: Path = CONFIGS) -> str:
-    """The name of a config's or a study's folder."""
+    """The default name of the output folder for a config or a study."""
     path = find(config, among=among)
     return path.stem if path.suffix.lower() in SUFFIXES else path.name

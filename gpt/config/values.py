@@ -1,4 +1,4 @@
-"""The kinds of value in a config, each accepting the ways in which people type it."""
+"""The types of the values in a config. Each accepts the usual ways of typing such a value."""
 
 import json
 from contextlib import suppress
@@ -20,7 +20,7 @@ from gpt.config.choice import Choice
 
 
 class Section(BaseModel):
-    """A frozen group of settings. The docstring under a key is its entry in the reference."""
+    """A frozen group of settings. The docstring under a key is its entry in docs/settings.md."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
@@ -70,7 +70,7 @@ def _switch(value: Any) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """JSON has no infinity, so that becomes text. Raises ValueError for what JSON cannot hold."""
+    """Infinity becomes text, as JSON has none. Raises ValueError for what JSON cannot hold."""
     return json.loads(to_json(value, inf_nan_mode="strings"))
 
 
@@ -83,9 +83,8 @@ def _read_datasets(value: Any) -> str | tuple[tuple[str, float], ...]:
     if isinstance(value, str) and value:
         return value
     with suppress(ValueError, TypeError):
-        weights = TypeAdapter(dict[Name, Weight]).validate_python(
-            dict(value) if isinstance(value, tuple) else value
-        )
+        mapping = dict(value) if isinstance(value, tuple) else value
+        weights = TypeAdapter(dict[Name, Weight]).validate_python(mapping)
         if sum(weights.values()) > 0:
             return tuple(weights.items()) if len(weights) > 1 else next(iter(weights))
     raise ValueError("should be a name, or names with their weights, as in {fineweb: 3, wiki: 1}")
@@ -96,7 +95,9 @@ def _write_datasets(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else () if value is None else value
+    if value is None:
+        return ()
+    return [value] if isinstance(value, str | int) else value
 
 
 AnyCase = BeforeValidator(_lower)
@@ -105,8 +106,8 @@ Whole = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
 Budget = Annotated[Literal["chinchilla"] | int, _word_or_count("chinchilla", "3.2e9")]
 CountOrAuto = Annotated[Literal["auto"] | int, _word_or_count("auto", "12")]
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]

@@ -1,4 +1,4 @@
-"""Read YAML as dicts, lists and strings, within limits.
+"""Read YAML as dicts, lists and strings, with limits on its size.
 
 Scalars stay text, and the schema decides what they mean. That avoids YAML 1.1's guesses, by which
 1e-3 is a string, 010 is eight and an arm named `no` is False.
@@ -31,7 +31,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def parse_yaml(content: str | bytes, origin: str) -> Any:
     try:
-        depth = 0
+        depth = 0  # checked first, because deep nesting would overflow the stack in `compose`
         for event in yaml.parse(content, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
