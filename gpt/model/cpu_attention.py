@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None,
 ) -> Tensor:
-    """PyTorch's function of this name, which it calls wherever that is the faster."""
+    """The same as PyTorch's function of this name, which it calls on all other hardware."""
     is_cpu_bf16 = q.is_cpu and q.dtype == k.dtype == v.dtype == torch.bfloat16
     if not (IS_FASTER_HERE and is_cpu_bf16 and is_causal and not dropout):
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale)
@@ -42,7 +42,7 @@ def scaled_dot_product_attention(
 
 
 Rows = tuple[slice, slice]
-"""Some heads, and some of their tokens."""
+"""A range of heads and a range of tokens."""
 
 
 def _blocks(q: Tensor) -> Iterator[tuple[Rows, Rows]]:
@@ -57,7 +57,7 @@ def _blocks(q: Tensor) -> Iterator[tuple[Rows, Rows]]:
 
 
 def _probabilities(q: Tensor, k: Tensor, scale: float) -> Tensor:
-    """The queries are those of the last keys."""
+    """The queries belong to the last tokens of `k`, so only those keys need the causal mask."""
     count = q.size(1)
     scores = _scaled_bmm(q, k.mT, scale)
     scores[..., -count:].add_(_causal_mask(count))
@@ -75,8 +75,9 @@ def _scaled_bmm(left: Tensor, right: Tensor, scale: float) -> Tensor:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> list[Tensor]:
-    """The result, and then any probabilities that are stored."""
-    mixed, stored = v.new_empty(v.shape), []
+    """Return the result, followed by any probabilities that the backward pass will reuse."""
+    mixed = v.new_empty(v.shape)
+    stored = []
     for queries, keys in _blocks(q):
         probabilities = _probabilities(q[queries], k[keys], scale)
         mixed[queries] = probabilities.bmm(v[keys])
@@ -105,7 +106,7 @@ def _backward(
     return d_q, d_k, d_v
 
 
-# To torch.compile these are opaque, so it does not unroll their loops.
+# torch.compile does not look inside a custom operator, so it will not unroll these loops.
 _forward_operator = torch.library.custom_op("gptlab::attention", _forward, mutates_args=())
 _backward_operator = torch.library.custom_op("gptlab::d_attention", _backward, mutates_args=())
 _forward_operator.register_fake(_forward_shapes)

@@ -1,4 +1,4 @@
-"""How weights start. An init fills one tensor at a time, from a generator that is seeded for it."""
+"""Weight initialisation. An init fills one tensor at a time, with a seed set for that tensor."""
 
 import math
 
@@ -40,7 +40,7 @@ class GPT2Init:
 
 @register("init", "fan_in")
 class FanInInit:
-    """Normal, with `variance` over the fan-in. Embeddings have a variance of 1. Biases are 0."""
+    """Normal weights of variance `variance` / fan-in, embeddings of variance 1 and zero biases."""
 
     embedding_deviation = 1.0
 
@@ -49,7 +49,8 @@ class FanInInit:
             raise UserError(f"model.init.variance is {variance}. Make it positive.")
         if zero_head and config.tie_weights:
             raise UserError("model.init.zero_head needs a head. Set model.tie_weights to false.")
-        self.variance, self.zero_head = variance, zero_head
+        self.variance = variance
+        self.zero_head = zero_head
 
     def __call__(self, tensor: Tensor, role: Role) -> None:
         if role.is_bias or (self.zero_head and role.kind == "head"):

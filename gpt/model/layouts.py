@@ -1,4 +1,4 @@
-"""How other libraries name and arrange the same weights. Each table serves in both directions."""
+"""How other libraries name and arrange the same weights, for both importing and exporting."""
 
 import re
 from collections.abc import Mapping
@@ -43,15 +43,18 @@ def with_zero_biases(weights: Weights, *within: str) -> Weights:
 @dataclass(frozen=True)
 class Layout:
     blocks: str
+    """Their name for the list of blocks."""
     outside: dict[str, str]
+    """Their name for each of our modules outside the blocks."""
     inside: dict[str, str]
-    """Their modules for each of ours in a block. Several, with spaces, are the parts of a stack."""
+    """The same inside a block. Names with spaces between them are stacked into one of ours."""
     transposed: bool = False
     """Whether a block's matrices are stored as (in, out)."""
 
     def names(self, ours: str) -> list[str]:
         module, _, kind = ours.rpartition(".")
-        if block := re.fullmatch(r"blocks\.(\d+)\.(.+)", module):
+        block = re.fullmatch(r"blocks\.(\d+)\.(.+)", module)
+        if block:
             parts = self.inside.get(block[2], block[2]).split()
             return [f"{self.blocks}.{block[1]}.{part}.{kind}" for part in parts]
         top, _, rest = ours.partition(".")
@@ -65,7 +68,7 @@ class Layout:
         }
 
     def read(self, weights: Mapping[str, Tensor], config: ModelConfig) -> Weights:
-        """Weights that have no place in `config` keep their names, for the caller to refuse."""
+        """Weights that `config` has no place for keep their names, for the caller to report."""
         found = dict(weights)
         for ours in empty_model(config).state_dict():
             if all(theirs in found for theirs in self.names(ours)):
@@ -96,7 +99,7 @@ GPT2 = Layout(
     transposed=True,
 )
 
-# Qwen3 is the same, with QK-norm.
+# Qwen3 uses these names too, and adds QK-norm.
 LLAMA = Layout(
     "model.layers",
     {"token_embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"},
@@ -116,7 +119,7 @@ LLAMA = Layout(
 
 STOCK_LAYOUTS = {"gpt2": GPT2, "llama": LLAMA, "qwen3": LLAMA}
 
-# "Build a Large Language Model (from Scratch)"
+# Raschka's "Build a Large Language Model (from Scratch)"
 BOOK = Layout(
     "trf_blocks",
     {"token_embedding": "tok_emb", "position_embedding": "pos_emb", "head": "out_head"},

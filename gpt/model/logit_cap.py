@@ -19,7 +19,7 @@ class LogitCap:
         return self.bound * logits * torch.rsqrt(logits.square() + self.bound**2)
 
     def apply_in_place(self, logits: Tensor) -> Tensor | None:
-        """Returns the slope at each logit, or None if there is no bound."""
+        """Cap the logits, and return the cap's derivative at each. None if there is no cap."""
         if not self.bound:
             return None
         if self.curve == "tanh":

@@ -1,4 +1,4 @@
-"""Passes through a model that are no training steps, and so must leave no trace in it."""
+"""Helpers for running a model outside training, as checks do, without changing its state."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ from gpt.model.transformer import GPT
 
 
 def fixed_ids(rows: int, length: int, vocabulary: int, seed: int = 0) -> Tensor:
-    """The same with every version of every library: numpy has frozen this generator."""
+    """Random token ids that never change with a library's version, as RandomState is frozen."""
     return torch.from_numpy(np.random.RandomState(seed).randint(vocabulary, size=(rows, length)))
 
 
 def gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
-    """Of the parameters that are trained. No .grad is filled, so no optimizer or DDP notices."""
+    """The trained parameters' gradients. `.grad` is not set, so optimizers and DDP see nothing."""
     trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
     if not loss.requires_grad:
         return {name: torch.zeros_like(tensor) for name, tensor in trained.items()}
@@ -29,7 +29,7 @@ def gradients(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
 
 @contextmanager
 def without_reentry() -> Iterator[None]:
-    """Run reentrant activation checkpointing as the other kind, which gives the same gradients.
+    """Run activation checkpointing with `use_reentrant=False`, which gives the same gradients.
 
     The reentrant kind works with neither `gradients` nor DDP's buckets, and drops added losses.
     """
@@ -43,11 +43,11 @@ def without_reentry() -> Iterator[None]:
     try:
         yield
     finally:
-        del CheckpointFunction.apply  # which uncovers the one that it inherits
+        del CheckpointFunction.apply  # the inherited method applies again
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Those that a checkpoint holds. The others can only be caches."""
+    """The buffers that a checkpoint holds. Any others are only caches."""
     buffers = dict(model.named_buffers())
     saved = model.state_dict(keep_vars=True) if buffers else {}
     return {name: buffer for name, buffer in buffers.items() if name in saved}
@@ -64,26 +64,27 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def measuring(model: GPT) -> Iterator[None]:
     """In evaluation mode, seeded, and without TF32, so that fp32 is the same on any device."""
-    products, was_training = torch.backends.cuda.matmul, model.training
-    has_tf32 = model.device.type == "cuda" and products.allow_tf32
+    matmul = torch.backends.cuda.matmul
+    was_training = model.training
+    has_tf32 = model.device.type == "cuda" and matmul.allow_tf32
     try:
         if has_tf32:
-            products.allow_tf32 = False
+            matmul.allow_tf32 = False
         with keeping_buffers(model.eval()), seeded("measuring", device=model.device):
             yield
     finally:
         model.train(was_training)
         if has_tf32:
-            products.allow_tf32 = True
+            matmul.allow_tf32 = True
 
 
-def add_noise(model: nn.Module, share: float, seed: int) -> None:
-    """Of this share of each parameter's size. Zeros count as 0.1."""
+def add_noise(model: nn.Module, fraction: float, seed: int) -> None:
+    """Add noise of this fraction of each parameter's RMS. An RMS of zero counts as 0.1."""
     weights = [p.detach() for p in model.parameters() if p.is_floating_point()]
     rng = torch.Generator(weights[0].device).manual_seed(seed)
     for weight in weights:
         size = weight.square().mean().sqrt()
-        noise = torch.empty_like(weight).normal_(std=share, generator=rng)
+        noise = torch.empty_like(weight).normal_(std=fraction, generator=rng)
         weight += noise * torch.where(size > 0, size, 0.1)
 
 
@@ -98,7 +99,7 @@ def keeping_weights(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def with_noise(model: nn.Module, share: float, seed: int) -> Iterator[None]:
+def with_noise(model: nn.Module, fraction: float, seed: int) -> Iterator[None]:
     with keeping_weights(model):
-        add_noise(model, share, seed)
+        add_noise(model, fraction, seed)
         yield

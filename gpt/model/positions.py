@@ -1,7 +1,7 @@
 """How a model knows where a token is.
 
-`forward` takes the embeddings and their positions, and returns the residual stream's start. If
-there is a `rotation`, every layer applies the function that it returns to its queries and keys.
+`forward` takes the embeddings and their positions, and returns the first block's input. A part may
+also have a `rotation` method. It returns a function that attention applies to queries and keys.
 """
 
 from collections.abc import Callable
@@ -26,27 +26,28 @@ class LearnedPositions(Table):
 
 @register("positions", "rotary")
 class RotaryPositions(nn.Module):
-    """Turns channels i and i + D/2 of a head together, as Llama does. It has no weights.
+    """RoPE. It rotates channels i and i + D/2 of a head as a pair, as Llama does.
 
-    With a `fraction`, that share of the pairs spans all the wavelengths, and the rest do not turn.
+    Only a `fraction` of the pairs rotate. They still cover the whole range of wavelengths.
     """
 
     def __init__(self, config: ModelConfig, fraction: float = 1.0) -> None:
         super().__init__()
         if not 0 < fraction <= 1:
             raise UserError(f"model.positions.fraction is {fraction}. Keep it in (0, 1].")
-        self.base, self.width = config.rotary_base, config.head_dim
-        self.turning = 2 * max(1, round(fraction * self.width / 2))
+        self.base = config.rotary_base
+        self.width = config.head_dim
+        self.rotated_width = 2 * max(1, round(fraction * self.width / 2))
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         return x
 
     def rotation(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
         channels = torch.arange(0, self.width, 2, device=positions.device)
-        rates = self.base ** -(channels / self.turning)
-        if self.turning < self.width:
-            rates = rates * (channels < self.turning)
-        angles = (positions[..., None] * rates).unsqueeze(-3)  # (1, T, D/2), after any B
+        frequencies = self.base ** -(channels / self.rotated_width)
+        if self.rotated_width < self.width:
+            frequencies = frequencies * (channels < self.rotated_width)
+        angles = (positions[..., None] * frequencies).unsqueeze(-3)  # ([B,] 1, T, D/2)
         cos = torch.cat([angles.cos(), angles.cos()], -1)
         sin = torch.cat([-angles.sin(), angles.sin()], -1)
 

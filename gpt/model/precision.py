@@ -34,7 +34,7 @@ def upcast(x: Tensor) -> Tensor:
 
 
 def downcast_to_bf16(x: Tensor) -> Tensor:
-    """Cast to bf16 if the matmuls use it. fp16 is left out, as a residual stream can overflow it."""
+    """Cast to bf16 if the matmuls use it. Never to fp16, which a residual stream can overflow."""
     return x.bfloat16() if matmul_dtype(x) == torch.bfloat16 else x
 
 

@@ -1,9 +1,10 @@
-"""What parts add to the loss, and what they log. Outside a training step, both do nothing."""
+"""`add_loss` and `log_metric`, which parts call in `forward`. They act only in a training step."""
 
 import torch
 from torch import Tensor
 
-ADDED_LOSSES, PART_METRICS = "added_losses/", "part_metrics/"
+ADDED_LOSSES = "added_losses/"
+PART_METRICS = "part_metrics/"
 LONGEST_VECTOR = 1024
 
 
@@ -24,7 +25,7 @@ def add_loss(name: str, value: Tensor) -> None:
 def log_metric(name: str, value: Tensor | float) -> None:
     """Record a number or a short vector at every step. Calls with one name are averaged."""
     if isinstance(value, Tensor) and value.numel() > LONGEST_VECTOR:
-        raise ValueError(f"{name} has {value.numel():,} values, and may have {LONGEST_VECTOR:,}")
+        raise ValueError(f"{name} has {value.numel():,} values. The limit is {LONGEST_VECTOR:,}")
     _collect(PART_METRICS + name, value.detach() if isinstance(value, Tensor) else value)
 
 
@@ -38,7 +39,8 @@ def start_collecting() -> None:
 
 
 def finish_collecting(device: torch.device) -> dict[str, Tensor]:
-    collected, _collector.values = _collector.values or {}, None
+    collected = _collector.values or {}
+    _collector.values = None
     scalars = {}
     for key, values in collected.items():
         stacked = torch.stack([_as_tensor(value, device) for value in values])

@@ -1,4 +1,4 @@
-"""Randomness that is keyed by what it is for, so that no generator's state is ever saved."""
+"""Seeds made from a key, such as the step's number, so that no generator's state needs saving."""
 
 import hashlib
 import random
@@ -28,12 +28,13 @@ def reseed(*key: object, device: torch.device = CPU) -> None:
 @contextmanager
 def seeded(*key: object, device: torch.device = CPU) -> Iterator[None]:
     """Reseed, and afterwards put the generators back as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     gpus = [device] if device.type in ("cuda", "mps") else []
     try:
         with torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"):
             reseed(*key, device=device)
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

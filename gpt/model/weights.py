@@ -1,4 +1,4 @@
-"""model.safetensors: the weights with their config, and nothing that varies between equal runs."""
+"""Read and write model.safetensors: weights and their config. Equal runs give equal bytes."""
 
 import hashlib
 import json
@@ -26,15 +26,15 @@ METADATA_KEY = "gptlab"
 
 
 class Header(BaseModel):
-    """What weights need to be a model again."""
+    """What is needed, besides the weights, to rebuild the model."""
 
     format: int = FORMAT_VERSION
     model: ModelConfig
     tokenizer: str
     seed: int = 0
-    """Of what the parts draw in their constructors. Weights do not hold all of that."""
+    """Seeds the parts' constructors, which may draw values that are not among the weights."""
     outputs: Outputs = []
-    """Format 1 has none."""
+    """A sample of the model's logits. Format 1 has none."""
 
 
 def save_tensors(
@@ -44,19 +44,20 @@ def save_tensors(
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(_each_alone(tensors), path, metadata)
+        save_file(_unshared(tensors), path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)
 
 
-def _each_alone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses a tensor that is under two names, or is not contiguous."""
-    alone, seen = {}, set()
+    unshared = {}
+    seen = set()
     for name, tensor in tensors.items():
-        alone[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
+        unshared[name] = tensor.clone() if tensor.data_ptr() in seen else tensor
         seen.add(tensor.data_ptr())
-    return {name: tensor.contiguous() for name, tensor in alone.items()}
+    return {name: tensor.contiguous() for name, tensor in unshared.items()}
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
@@ -74,7 +75,7 @@ def save_weights(path: Path, weights: Mapping[str, Tensor], header: Header) -> N
 
 
 def checksum(weights: Mapping[str, Tensor]) -> str:
-    """Of their values, whichever kind of file they came from."""
+    """A hash of the weights' values, whatever kind of file they came from."""
     digest = hashlib.sha256()
     for _, tensor in sorted(weights.items()):
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
@@ -82,7 +83,7 @@ def checksum(weights: Mapping[str, Tensor]) -> str:
 
 
 def read_metadata(path: Path) -> dict[str, Any] | None:
-    """What gptlab has noted in a safetensors file, if anything."""
+    """The metadata that gptlab wrote in a safetensors file, if any."""
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(METADATA_KEY)
@@ -92,7 +93,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
 
 
 def read_header(path: Path) -> Header | None:
-    """None for a file from elsewhere."""
+    """Returns None for a file that gptlab did not write."""
     values = read_metadata(path)
     return None if values is None else parse_header(values, path, FORMAT_VERSION)
 
@@ -117,8 +118,10 @@ def first_mismatch(
     """Describe a tensor that is missing, is left over, or has another shape."""
     wanted = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     for name in {**wanted, **found}:
-        if (shape := found.get(name, "missing")) != (right := wanted.get(name, "absent")):
-            return f"{name} is {shape}, and should be {right}"
+        shape = found.get(name, "missing")
+        expected = wanted.get(name, "absent")
+        if shape != expected:
+            return f"{name} is {shape}, and should be {expected}"
     return None
 
 
@@ -126,10 +129,11 @@ def assemble(config: ModelConfig, seed: int, weights: Mapping[str, Tensor], orig
     """A model in evaluation mode that holds `weights`."""
     model = construct(config, seed)
     shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-    if mismatch := first_mismatch(shapes, model.state_dict()):
+    mismatch = first_mismatch(shapes, model.state_dict())
+    if mismatch:
         raise UserError(
-            f"The weights of {origin} do not fit the model: {mismatch}. Use the config and the code "
-            "that they were trained with."
+            f"The weights of {origin} do not fit the model: {mismatch}. Use the config and the "
+            "code that they were trained with."
         )
     model.load_state_dict(weights)
     return model.eval()
