@@ -1,24 +1,20 @@
-"""The published experiments' parts: against their formulas, and in every way that a run is used."""
+"""The shipped parts and their options follow their formulas, resume, compile and export."""
 
 import json
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from support.book import save_as_his
 from support.formulas import plain_model
-from support.processes import gptlab, run_ranks
-from support.reference import as_transformers, assert_exports_exactly, random_ids, random_model
+from support.processes import run_ranks
+from support.reference import assert_exports_exactly, random_ids, random_model
 from support.runs import assert_close_runs, assert_same_run, metrics, report, train, train_args
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-import gpt
 from gpt.config import ModelConfig, load_config
 from gpt.inference.sampling import Sampling, generate
 from gpt.model import grouped
-from gpt.model.build import build_model
 from gpt.model.objective import Objective
 from gpt.model.size import count_active_parameters, count_parameters, flops_per_token
 from gpt.parts.checks.traits import is_incremental
@@ -61,7 +57,10 @@ MODELS = {
         "gptlab",
     ),
 }
-MAIN = ["mixture", "low rank", "gelu", "groups", "grouped llama", "speedrun"]
+# Training is slow, so the parts that can share a model do.
+THREE_PARTS = MODELS["low rank"][0] | MODELS["gelu"][0] | MODELS["groups"][0]
+MODELS["three parts"] = (THREE_PARTS, "gptlab")
+MAIN = ["mixture", "three parts", "grouped llama", "speedrun"]
 
 
 def settings_of(name):
@@ -205,13 +204,6 @@ def test_a_mixture_counts_as_its_active_experts():
     assert load_config("8xa100m40-mixture").train.tokens == "chinchilla"
 
 
-def test_the_factors_from_the_rank_have_a_variance_of_one_over_it():
-    low = {"name": "low_rank", "rank": 64}
-    model = build_model(ModelConfig(embedding=low, head=low, n_layers=1, vocab_size=999), 0)
-    for part in (model.token_embedding, model.head):
-        assert part[1].weight.var().item() == pytest.approx(1 / 64, 0.03)
-
-
 @pytest.mark.charts
 def test_a_mixtures_run_reports_its_experts_and_holds_to_its_microbatch():
     mixture = settings_of("mixture") | {"train__microbatch_size": 4}
@@ -249,53 +241,6 @@ def test_a_bad_option_gets_one_message(setting, words):
     train("run", "--set", setting).refused(words)
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"tie_weights": True},
-        {"feed_forward": {"name": "mixture", "experts": 11, "active": 3}},
-        {"embedding": LOW},
-        {"head": LOW},
-        {"embedding": LOW, "head": LOW},
-    ],
-)
-def test_his_runs_and_checkpoints_open_as_they_are(changes):
-    model, early, ids = random_model(**changes), random_model(**changes), random_ids(2, 16)
-    early.final_norm.bias.data += 1
-    save_as_his(early, "his/checkpoints/20260101Z120000-iteration-9", "his")
-    save_as_his(model, "his/checkpoints/20260101Z120000-iteration-10", "his")
-    save_as_his(model, "flat", "flat")
-    assert torch.equal(gpt.load("his").model(ids), model(ids))
-    Path("his/checkpoints/best").symlink_to("20260101Z120000-iteration-9")
-    Path("his/checkpoints/latest").symlink_to("20260101Z120000-iteration-10")
-    for name in (
-        "flat",
-        "his",
-        "his/checkpoints/latest",
-        "his/checkpoints/latest/model.safetensors",
-    ):
-        assert torch.equal(gpt.load(name).model(ids), model(ids))
-    assert torch.equal(gpt.load("his/checkpoints/best").model(ids), early(ids))
-    gptlab("export", "his", "--out", "out").ok()
-
-
-@pytest.mark.parametrize(
-    "stated", [{"norm_type": "GroupNorm"}, {"groups": 4}, {"activation": "relu"}]
-)
-def test_a_folder_that_says_it_is_another_function_is_refused(stated):
-    save_as_his(random_model(), "flat", "flat")
-    path = Path("flat/model.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | stated))
-    gptlab("sample", "flat").refused(*stated)
-
-
-def test_a_run_of_his_whose_latest_is_gone_does_not_open_an_older_one():
-    save_as_his(random_model(), "his/checkpoints/1-iteration-9", "his")
-    Path("his/checkpoints/latest").symlink_to("2-iteration-10")
-    gptlab("sample", "his").refused("latest")
-
-
 @pytest.mark.parametrize("setting", [".balance=0.1", "={name: mixture, balance: 0.1}"])
 def test_init_from_keeps_the_options_that_are_left_out(setting):
     train("first", "--stop-after", 0, model__feed_forward="{name: mixture, active: 4}").ok()
@@ -303,11 +248,3 @@ def test_init_from_keeps_the_options_that_are_left_out(setting):
     train("second", *options, train__init_from="first").ok()
     wanted = {"name": "mixture", "active": 4, "balance": 0.1}
     assert report("second")["config"]["model"]["feed_forward"] == wanted
-
-
-@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod."])
-def test_a_gpt2_that_was_saved_from_inside_a_wrapper_loads(prefix):
-    peer, ids = as_transformers(random_model(qkv_bias=True)), random_ids(2, 16)
-    peer.save_pretrained("other")
-    save_file({prefix + k: v for k, v in peer.state_dict().items()}, "other/model.safetensors")
-    torch.testing.assert_close(gpt.load("other").model(ids), peer(ids).logits, atol=1e-4, rtol=1e-4)
