@@ -48,6 +48,8 @@ NOT_COUNTED = (
 ENTRY_POINTS = (
     "gpt.model.build.build_model",
     "gpt.model.build.nudge",
+    "gpt.optim.schedule.Schedule",
+    "gpt.training.run._callbacks",
     "gpt.training.trainer.Trainer",
 )
 

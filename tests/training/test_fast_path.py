@@ -93,6 +93,7 @@ def test_a_step_reads_nothing_back_and_stays_on_its_device(precision, chunk, swi
     config, seen = load_config("tiny", ["train.microbatch_size=4", *switches]), []
     world = World(Device(torch.device("meta"), "meta", precision, False, chunk))
     trainer, batch = Trainer(empty_model(config.model), RunSpec(config), world), random_ids(8, 17)
+    batch = batch.to("meta")
     with Recorder() as recorder:
         assert take_step(trainer, 1, batch)["loss"].is_meta
     assert not [function for device, function in recorder.devices if device != "meta"]
