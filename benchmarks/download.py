@@ -16,10 +16,10 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.hub import Repo, describe, serve_hub
 
-from gpt.data.download import transfer
 from gpt.data.checksums import full_checksum
 from gpt.data.dataset import fetch
 from gpt.data.dataset_folder import TRAIN_FILE, VALIDATION_FILE
+from gpt.data.download import transfer
 from gpt.data.token_file import TokenFile, token_writer
 
 FILE_BYTES = 2**29

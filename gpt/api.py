@@ -20,6 +20,7 @@ from gpt.data.prepare.documents import ReadOptions
 from gpt.errors import UserError
 from gpt.files import check_name
 from gpt.inference.loading import LoadedModel, load_model
+from gpt.parts.notebook.patches import refuse_patches_to_shipped_parts
 from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.study import run as study_run
@@ -124,6 +125,7 @@ def run_study(
     folder = Path(out) if out else Path("studies", name_of(str(study), STUDIES))
     check_name(folder)
     with _call():
+        refuse_patches_to_shipped_parts()
         design = load_study(str(study), folder, _settings(overrides), trust_code=trust_code)
         return study_run.run_study(
             design, Path(datasets), nproc_per_node, parallel, accept_code_change

@@ -118,3 +118,10 @@ def test_an_interrupt_saves_and_then_reaches_the_caller(monkeypatch):
 def test_importing_gpt_loads_neither_torch_nor_pydantic():
     script = "import sys, gpt; sys.exit(bool({'torch', 'pydantic'} & sys.modules.keys()))"
     Command(sys.executable, "-c", script).wait().ok()
+
+
+def test_a_study_refuses_a_patch_that_its_runs_would_not_have(monkeypatch):
+    Path("s.yaml").write_text("base: tiny\nbaseline: a\narms: {a: {}}\nseeds: [1]")
+    monkeypatch.setattr(gpt.FeedForward, "forward", lambda self, x: x)
+    with pytest.raises(gpt.UserError, match=r"FeedForward\.forward, which your code has patched"):
+        gpt.run_study("s", "datasets")

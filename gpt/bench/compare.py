@@ -23,10 +23,10 @@ from gpt.parts.binding import available
 from gpt.parts.importer import run_code
 from gpt.training.devices.cpu import has_bf16
 from gpt.training.devices.device import choose_device
-from gpt.training.devices.microbatch import even_sizes, rank_share
+from gpt.training.devices.microbatch import even_sizes, rows_per_rank
 from gpt.training.part_checks import check_parts
 from gpt.training.rates import remember_rate
-from gpt.training.spec import Resolver, RunSpec
+from gpt.training.spec import Loader, RunSpec, resolve
 
 
 class Row(BaseModel):
@@ -73,16 +73,16 @@ def run_bench(
 ) -> Bench:
     """Under torchrun every rank calls this, and the processes that they start train together."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    resolver = Resolver(trust_code)
-    base = resolver.resolve(read_settings(name, overrides))
+    loader = Loader(trust_code)
+    base = resolve(read_settings(name, overrides), loader)
     ours: list[Case] = []
     peers: dict[Config, Case] = {}
     for variant in itertools.product(*(_sweep(sweep, base, ranks) for sweep in sweeps)):
         settings = read_settings(name, overrides)
         settings += override_settings(map(_keeping_options, variant), "--sweep")
-        recipe = resolver.resolve(settings)
-        rank_share(recipe.config.train, ranks)
-        check_parts(recipe.config, recipe.code)
+        recipe = resolve(settings, loader)
+        rows_per_rank(recipe.config.train, ranks)
+        check_parts(recipe)
         case = Case(recipe.config, list(variant), recipe.code)
         ours.append(case)
         if peer:
@@ -132,7 +132,7 @@ def _sweep(sweep: str, base: RunSpec, ranks: int) -> list[str]:
     if values:
         return [f"{key}={value.strip()}" for value in values]
     if key == "train.microbatch_size":
-        return [f"{key}={size}" for size in even_sizes(rank_share(base.config.train, ranks))]
+        return [f"{key}={size}" for size in even_sizes(rows_per_rank(base.config.train, ranks))]
     if key in ("train.compile", "train.deterministic"):
         return [f"{key}=false", f"{key}=true"]
     for kind, part_key in PART_KEYS.items():

@@ -14,9 +14,9 @@ from gpt.config import Config
 from gpt.console import STDERR, library_output_to
 from gpt.model.layouts import gpt2_settings
 from gpt.model.loss import ALIGNMENT
-from gpt.training.devices.microbatch import microbatch_size, rank_share
+from gpt.training.devices.microbatch import microbatch_size, rows_per_rank
 from gpt.training.devices.world import World
-from gpt.training.trainer import without_all_reduce
+from gpt.training.wrappers import without_all_reduce
 
 
 class TransformersObjective(nn.Module):
@@ -62,7 +62,7 @@ class PeerTrainer:
         self.config = config.train
         self.device = world.device
         size = microbatch_size(config, world.size, world.device)
-        self.microbatches = rank_share(config.train, world.size) // size
+        self.microbatches = rows_per_rank(config.train, world.size) // size
         self.objective: nn.Module = (
             TransformersObjective(config)
             if peer == "transformers"

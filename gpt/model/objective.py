@@ -72,7 +72,7 @@ class Objective(nn.Module):
         module can log a further number by calling `gpt.log_metric` in its `forward`.
         """
         start_collecting()
-        features = self.model.features(batch.inputs, positions=batch.positions)
+        features = _features(self.model, batch)
         cross_entropy = self._cross_entropy(features, batch.targets.flatten(), scale)
         total = self.loss(Prediction(self.model, features, cross_entropy), batch, scale)
         scalars = finish_collecting(features.device)
@@ -101,13 +101,17 @@ def cross_entropies(model: GPT, batch: Batch, dtype: torch.dtype) -> Tensor:
     """For evaluation: the (B x T,) fp32 loss of each target. One that is not scored gets 0."""
     targets, device = batch.targets.flatten(), batch.inputs.device
     with autocast(device, dtype):
-        features = model.features(batch.inputs, positions=batch.positions)
+        features = _features(model, batch)
         operands = model.last_matmul(features)
         if operands is None:
             return _unfused_losses(model, features, targets)
     rows, head = operands
     rows = rows.flatten(0, 1)
     return token_losses(rows, head, targets, dtype, usual_chunk(device, dtype), model.cap)
+
+
+def _features(model: GPT, batch: Batch) -> Tensor:
+    return model.features(batch.inputs, positions=batch.positions, document_ids=batch.document_ids)
 
 
 def _unfused_losses(model: GPT, features: Tensor, targets: Tensor) -> Tensor:

@@ -14,7 +14,12 @@ from gpt.errors import UserError
 
 # What gptlab passes first, and what it passes by name to a part that asks for it.
 LEADING = {"norm": ("width", "eps"), "optimizer": ("params",)}
-OFFERED = {"optimizer": ("lr", "weight_decay", "config", "world"), "schedule": (), "init": (), "loss": (),}
+OFFERED = {
+    "optimizer": ("lr", "weight_decay", "config", "world"),
+    "schedule": (),
+    "init": (),
+    "loss": (),
+}
 SET_ELSEWHERE = {
     "lr": "train.learning_rate",
     "weight_decay": "train.weight_decay",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.batches import batch_at
 from support.processes import gptlab, run_ranks
 from support.runs import (
     assert_close_runs,
@@ -21,7 +22,6 @@ from support.studies import arms, losses, study, write
 from support.texts import prepare
 
 from gpt.config import load_config
-from gpt.data.batches import batch_at
 from gpt.data.mixture import counts
 from gpt.data.token_file import TokenFile
 

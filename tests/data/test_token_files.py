@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from support.batches import batch_at
 from support.processes import Forked
 from support.runs import report, train, train_args, write_dataset
 
 from gpt.config import load_config
-from gpt.data.batches import batch_at
 from gpt.data.permutation import shuffled
 from gpt.data.token_file import TokenFile
 

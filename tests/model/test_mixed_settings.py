@@ -10,6 +10,7 @@ from support.reference import assert_exports_exactly, random_ids, random_model
 from support.runs import assert_close_runs, assert_same_run, metrics, train, train_args
 
 from gpt.config import ModelConfig
+from gpt.data.batches import Batch
 from gpt.model.objective import Objective
 from gpt.model.registry import REGISTRY
 from gpt.model.size import count_parameters, flops_per_token
@@ -73,7 +74,10 @@ def test_any_mix_compiles_as_one_graph_with_the_same_gradients(norm):
     torch._dynamo.reset()
     compiled = torch.compile(eager, fullgraph=True, backend="aot_eager")
     found, wanted = (
-        torch.autograd.grad(f(random_ids(2, 17), torch.tensor(1 / 32))[0], list(model.parameters()))
+        torch.autograd.grad(
+            f(Batch.from_sequences(random_ids(2, 17)), torch.tensor(1 / 32))[0],
+            list(model.parameters()),
+        )
         for f in (compiled, eager)
     )
     torch.testing.assert_close(found, wanted)

@@ -121,7 +121,10 @@ def test_it_compiles_as_one_graph_in_bf16(name):
     torch._dynamo.reset()
     compiled = torch.compile(eager, fullgraph=True, backend="aot_eager")
     with torch.autocast("cpu", torch.bfloat16):
-        losses = [objective(batch, torch.tensor(1 / 32))[0] for objective in (compiled, eager)]
+        losses = [
+            objective(Batch.from_sequences(batch), torch.tensor(1 / 32))[0]
+            for objective in (compiled, eager)
+        ]
     for a, b in zip(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses)):
         assert (a - b).norm() <= 0.05 * b.norm() + 1e-3
 

@@ -16,7 +16,7 @@ from gpt.config.loading import read_settings
 from gpt.console import printable
 from gpt.data.tokenizer import load_tokenizer
 from gpt.inference.sampling import Sampling, generate
-from gpt.training.spec import Resolver
+from gpt.training.spec import resolve
 
 pytestmark = pytest.mark.usefixtures("zoo")
 
@@ -38,7 +38,7 @@ MIXES = {
 
 
 def new_model(*overrides):
-    return Resolver().resolve(read_settings("tiny", overrides)).initial_model()
+    return resolve(read_settings("tiny", overrides)).initial_model()
 
 
 def assert_resumes_exactly(**settings):

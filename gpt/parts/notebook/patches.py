@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from gpt.errors import USERS_PACKAGE
+from gpt.errors import USERS_PACKAGE, UserError
+from gpt.model.registry import REGISTRY
+from gpt.model.transformer import GPT
 from gpt.parts.notebook.objects import CopyError, is_library, members
 
 
@@ -29,6 +31,19 @@ def refuse_patches(value: Any, attributes: Sequence[str] = ()) -> None:
                 _check_names_used_by(member)
     else:
         _check_names_used_by(value)
+
+
+def refuse_patches_to_shipped_parts() -> None:
+    """For a study, whose runs are processes of their own."""
+    factories = [factory for of_kind in REGISTRY.values() for factory in of_kind.values()]
+    for factory in [GPT, *factories]:
+        try:
+            refuse_patches(factory)
+        except CopyError as error:
+            raise UserError(
+                f"A study cannot run gptlab's {factory.__name__} as it is here: {error}. Move the "
+                "patch to a file under `imports`, or restart Python."
+            ) from error
 
 
 def _check_names_used_by(function: Any) -> None:
