@@ -118,6 +118,8 @@ def _rivals(config: ModelConfig) -> Iterator[Rival]:
     yield Rival("norm_eps", "an eps of 1e-8", partial(_set_in_parts, "norm", "eps", 1e-8))
     yield Rival("norm_placement", "each norm after its branch", _use_post_norm)
     yield Rival("activation", "ReLU", partial(_use_activation, F.relu))
+    yield Rival("activation", "squared ReLU", partial(_use_activation, lambda x: F.relu(x) ** 2))
+    yield Rival("activation", "ELU", partial(_use_activation, F.elu))
     yield Rival("activation", "SiLU", partial(_use_activation, F.silu))
     yield Rival(
         "attention_scale", "unscaled attention", partial(_set_in_parts, "attention", "scale", 1.0)

@@ -17,25 +17,26 @@ from gpt.model.build import build_model
 
 ENGLISH = " ".join(topics["specialnames"].split()).encode()
 GROUPS = {"name": "group_norm", "groups": 4}
+ACTIVATIONS = {"relu": F.relu, "squared relu": lambda x: F.relu(x) ** 2}
 
 
 @cache
-def trained(kind):
+def trained(kind, seed=0, steps=150):
     norm = GROUPS if kind == "groups" else "handrolled_layernorm"
-    model = build_model(small_config(norm_type=norm, n_layers=1), seed=0)
+    model = build_model(small_config(norm_type=norm, n_layers=1), seed=seed)
     block = model.blocks[0]
 
     def post_norm(x, context):
         x = block.attention_norm(x + block.attention(x, context))
         return block.feed_forward_norm(x + block.feed_forward(x))
 
-    if kind == "relu":
-        block.feed_forward.activation = F.relu
+    if kind in ACTIVATIONS:
+        block.feed_forward.activation = ACTIVATIONS[kind]
     if kind == "post-norm":
         block.forward = post_norm
     text = torch.tensor(list(ENGLISH)) + 128 * (kind == "not English")
     optimizer, rng = torch.optim.AdamW(model.parameters(), 1e-2), torch.Generator().manual_seed(0)
-    for _ in range(150):
+    for _ in range(steps):
         rows = text[torch.randint(len(text) - 17, (32, 1), generator=rng) + torch.arange(17)] % 256
         F.cross_entropy(model(rows[:, :-1]).mT, rows[:, 1:]).backward()
         optimizer.step()
@@ -71,6 +72,11 @@ def test_an_architecture_that_we_lack_is_refused(kind, key):
     save_as_his(trained(kind), "book", "book")
     state(norm_type="handrolled_layernorm")
     gptlab("sample", "book").refused(key)
+
+
+def test_squared_relu_is_noticed_where_gelu_fits_it_better_than_relu():
+    save_as_his(trained("squared relu", seed=1, steps=60), "book", "book")
+    gptlab("sample", "book").refused("activation", "with squared ReLU")
 
 
 def test_a_model_that_cannot_be_tried_loads_once_the_messages_settings_are_added():
