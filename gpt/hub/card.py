@@ -5,10 +5,11 @@ from typing import Any
 
 import yaml
 
-from gpt.config import Config, ModelConfig
+from gpt.config import Config
 from gpt.data.builtin import BUILTIN_DATASETS
 from gpt.hub import reproduction
-from gpt.hub.privacy import without_private
+from gpt.hub.architectures import Architecture
+from gpt.hub.privacy import Redactor
 from gpt.hub.reproduction import RECIPE
 from gpt.hub.unfinished import why_unfinished
 from gpt.hub_client import HUB_ID
@@ -36,20 +37,23 @@ print(tokenizer.decode(ids[0]))
 
 
 def write_card(
-    folder: Path, loaded: LoadedModel, name: str, exported: ModelConfig, *, remote_code: bool
+    folder: Path, loaded: LoadedModel, name: str, exported: Architecture, redactor: Redactor
 ) -> None:
-    config, report = loaded.model.config, loaded.report()
+    config = loaded.model.config
     metadata: dict[str, Any] = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["gptlab"],
     }
     if loaded.run:
-        public, report = without_private(loaded.run), report and without_private(report)
+        public = redactor.record(loaded.run)
+        report = loaded.report()
+        if report:
+            report = redactor.record(report)
         metadata |= _provenance(name, public.config, report)
         training = [_results(loaded, public, report), *_recipe(folder, loaded, public)]
     else:
-        settings = yaml.safe_dump({"model": exported.model_dump()}, sort_keys=False)
+        settings = yaml.safe_dump({"model": exported.config.model_dump()}, sort_keys=False)
         training = [
             "Converted from weights with no record of how they were trained.",
             markdown.code(settings, "yaml"),
@@ -61,19 +65,22 @@ def write_card(
     if added:
         tokenizer += f" with {added:,} added to its tokens"
     scores = score_table(MeasurementCache(loaded).known_scores())
-    arguments = repr(name) + ", trust_remote_code=True" * remote_code
+    size = count_parameters(config)
+    exported_size = count_parameters(exported.config)
+    expansion = (
+        "To fit a built-in class of transformers, its low-rank factors or shared heads are written "
+        f"out in full, which gives the same function in {exported_size:,} parameters."
+    )
+    arguments = f"{name!r}, trust_remote_code=True" if exported.code else repr(name)
     usage = USAGE.format(arguments=arguments, tokens=min(40, config.context_length // 2))
     card = markdown.page(
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {markdown.text(name)}",
         f"**The run is unfinished:** {unfinished}." if unfinished else "",
-        f"A language model of {count_parameters(config):,} parameters with `{config.norm_type}`, a "
+        f"A language model of {size:,} parameters with `{config.norm_type}`, a "
         f"context of {config.context_length:,} tokens and {tokenizer}, exported by gptlab. "
         + _history(loaded.run),
-        f"To fit a stock class, its factors or shared heads are written out in full, which "
-        f"gives the same function in {count_parameters(exported):,} parameters."
-        if count_parameters(exported) != count_parameters(config)
-        else "",
+        expansion if exported_size != size else "",
         markdown.code(usage, "python"),
         f"## Benchmarks\n\nBy lm-evaluation-harness.\n\n{scores}" if scores else "",
         "## Training",
@@ -94,15 +101,16 @@ def _history(run: Manifest | None) -> str:
 
 
 def _provenance(name: str, config: Config, report: RunReport | None) -> dict[str, Any]:
-    dataset, base = next(iter(config.data.weights)), config.train.init_from
+    """The card's metadata about its data, its parent and its test loss."""
     metadata: dict[str, Any] = {}
-    if datasets := [
-        n for n, weight in config.data.weights.items() if weight and HUB_ID.fullmatch(n)
-    ]:
+    datasets = [n for n, weight in config.data.weights.items() if weight and HUB_ID.fullmatch(n)]
+    if datasets:
         metadata["datasets"] = datasets
+    base = config.train.init_from
     if base and HUB_ID.fullmatch(base):
         metadata["base_model"] = base
     if report and report.test_loss is not None:
+        dataset = next(iter(config.data.weights))
         result = {
             "task": {"type": "text-generation"},
             "dataset": {"name": dataset, "type": dataset},
@@ -117,8 +125,10 @@ def _results(loaded: LoadedModel, run: Manifest, report: RunReport | None) -> st
     trained_on = [name for name, weight in run.config.data.weights.items() if weight]
     data = ", ".join(name + origin if name in BUILTIN_DATASETS else name for name in trained_on)
     facts = report.summary() if report else {"Steps": f"{run.step:,} of {loaded.planned_steps:,}"}
-    facts |= {"Parent": run.origin} if run.origin else {}
-    facts |= {"Code changed": run.code_history} if run.code_history else {}
+    if run.origin:
+        facts["Parent"] = run.origin
+    if run.code_history:
+        facts["Code changed"] = run.code_history
     facts.pop("Note", None)  # it can quote a compiler's error, with paths in it
     facts.setdefault(
         "Test loss", "not measured for this checkpoint" if loaded.manifest else "unknown"

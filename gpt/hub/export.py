@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from gpt import files
-from gpt.config.choice import NETWORK_KINDS, chosen
 from gpt.data.tokenizer import END_OF_TEXT, byte_spellings, gpt2_file
 from gpt.errors import UserError
 from gpt.hub.architectures import CODE_FILE, Architecture, architectures
 from gpt.hub.card import write_card
 from gpt.hub.ownership import CONFIG_FILE, EXPORT_FILES, our_files, sign
-from gpt.hub.privacy import public_model, without_private
-from gpt.hub.verify import fault_in_transformers
+from gpt.hub.privacy import Redactor, network_parts
+from gpt.hub.verify import problem_in_transformers
 from gpt.inference.added_tokens import ROLES, added_by_id, added_ids, end_ids, role_id, spare_word
 from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
 from gpt.inference.loading import LoadedModel
@@ -27,60 +26,59 @@ def export(
     source: LoadedModel, out: Path, name: str, *, overwrite: bool = False, keep_paths: bool = False
 ) -> bool:
     """`name` is what the card calls the model. Returns whether loading it needs remote code."""
-    loaded = source if keep_paths else public_model(source)
+    redactor = Redactor.for_model(source)
+    loaded = source if keep_paths else redactor.model(source)
     out = out.resolve()
-    old = _check_replaceable(out, loaded, overwrite)
-    model, config = loaded.model, loaded.model.config
-    parts = extract(loaded.code, ((kind, chosen(config, kind)) for kind in NETWORK_KINDS))
+    old_files = _check_replaceable(out, loaded, overwrite)
+    parts = extract(loaded.code, network_parts(loaded))
     header = Header(
         format=EXPORT_FORMAT,
-        model=config,
+        model=loaded.model.config,
         tokenizer=loaded.tokenizer,
-        seed=model.seed,
-        outputs=record_outputs(model),
+        seed=loaded.model.seed,
+        outputs=record_outputs(loaded.model),
     )
-    with files.new_folder(out, old) as folder:
-        generation = _generation_settings(loaded, spare=_write_tokenizer(folder, loaded))
-        _write_json(folder / "generation_config.json", generation)
-        special = {
-            f"{role}_id": role_id(loaded.tokenizer, loaded.added_tokens, role)
-            for role in ("bos_token", "eos_token")
-        }
+    record = header.model_dump() | {"parts": bool(parts.files), "run": None}
+    if loaded.run:  # for its test slice, its token count and its position in the data
+        left_out: Any = {"code": True, "sha256": True, "config": {"imports"}}
+        record["run"] = redactor.record(loaded.run).model_dump(mode="json", exclude=left_out)
 
-        note = header.model_dump() | {"parts": bool(parts.files), "run": _public_run(loaded)}
-        form, settings = _write_model(folder, loaded, special | {"dtype": "float32"}, note)
+    with files.new_folder(out, old_files) as folder:
+        spare_ids = _write_tokenizer(folder, loaded)
+        _write_json(folder / "generation_config.json", _generation_settings(loaded, spare_ids))
+        architecture, settings = _write_model(folder, loaded, record)
         for file, content in parts.files.items():
             (folder / file).write_bytes(content)
-        write_card(folder, source, name, form.config, remote_code=bool(form.code))
+        write_card(folder, source, name, architecture, redactor)
         _write_json(folder / CONFIG_FILE, sign(settings, folder))
     if not unknown_files(source.code):
         remember(parts)
-    return bool(form.code)
-
-
-def _public_run(loaded: LoadedModel) -> dict[str, Any] | None:
-    """For its test slice, its tokens and its place in the data."""
-    left_out: Any = {"code": True, "sha256": True, "config": {"imports"}}
-    run = loaded.run
-    return without_private(run).model_dump(mode="json", exclude=left_out) if run else None
+    return bool(architecture.code)
 
 
 def _write_model(
-    folder: Path, loaded: LoadedModel, shared: dict[str, Any], note: dict[str, Any]
+    folder: Path, loaded: LoadedModel, record: dict[str, Any]
 ) -> tuple[Architecture, dict[str, Any]]:
-    """In the first form in which transformers computes what we do."""
+    """Use the first architecture that gives our logits. Returns it and config.json's settings."""
     choose_fp32_matmuls(loaded.model.config.emb_dim)  # for the comparison
-    fault = None
-    for form in architectures(loaded.model, loaded.code):
-        save_tensors(folder / "model.safetensors", form.weights, {"format": "pt"})
-        settings = form.settings | shared | {EXPORT_KEY: note | {"model": form.config.model_dump()}}
+    shared = {
+        "bos_token_id": role_id(loaded.tokenizer, loaded.added_tokens, "bos_token"),
+        "eos_token_id": role_id(loaded.tokenizer, loaded.added_tokens, "eos_token"),
+        "dtype": "float32",
+    }
+    problem = None
+    for architecture in architectures(loaded.model, loaded.code):
+        save_tensors(folder / "model.safetensors", architecture.weights, {"format": "pt"})
+        settings = architecture.settings | shared
+        settings[EXPORT_KEY] = record | {"model": architecture.config.model_dump()}
         _write_json(folder / CONFIG_FILE, settings)
-        if form.code:
-            (folder / CODE_FILE).write_text(form.code, "utf-8")
-        if not (fault := fault_in_transformers(folder, loaded.model, bool(note["outputs"]))):
-            return form, settings
+        if architecture.code:
+            (folder / CODE_FILE).write_text(architecture.code, "utf-8")
+        problem = problem_in_transformers(folder, loaded.model, bool(record["outputs"]))
+        if not problem:
+            return architecture, settings
     raise UserError(
-        f"Nothing was exported, because in transformers {fault}. A part has to work from its "
+        f"Nothing was exported, because in transformers {problem}. A part has to work from its "
         "definitions and imports alone, without reading files or changing other modules."
     )
 
@@ -97,13 +95,18 @@ def _check_replaceable(out: Path, loaded: LoadedModel, overwrite: bool) -> list[
     return ours or [CONFIG_FILE]
 
 
-def _generation_settings(loaded: LoadedModel, spare: list[int]) -> dict[str, Any]:
-    added, roles = loaded.added_tokens, ("bos_token", "pad_token")
-    settings = {f"{role}_id": role_id(loaded.tokenizer, added, role) for role in roles}
+def _generation_settings(loaded: LoadedModel, spare_ids: list[int]) -> dict[str, Any]:
+    added = loaded.added_tokens
     ends = end_ids(loaded.tokenizer, added)
-    own = added.get("generation", {}) | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
-    suppressed = [*own.get("suppress_tokens", []), *spare]
-    return settings | own | ({"suppress_tokens": suppressed} if suppressed else {})
+    settings = {
+        "bos_token_id": role_id(loaded.tokenizer, added, "bos_token"),
+        "pad_token_id": role_id(loaded.tokenizer, added, "pad_token"),
+        **added.get("generation", {}),
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
+    }
+    if spare_ids:
+        settings["suppress_tokens"] = [*settings.get("suppress_tokens", []), *spare_ids]
+    return settings
 
 
 def _write_tokenizer(folder: Path, loaded: LoadedModel) -> list[int]:
@@ -114,7 +117,8 @@ def _write_tokenizer(folder: Path, loaded: LoadedModel) -> list[int]:
     ids = {word: i for i, word in enumerate([*byte_spellings(), END_OF_TEXT])}
     merges: list[tuple[str, str]] = []
     if loaded.tokenizer == "gpt2":
-        ids, merges = models.BPE.read_file(*map(str, map(gpt2_file, ("vocab.json", "merges.txt"))))
+        paths = [str(gpt2_file(name)) for name in ("vocab.json", "merges.txt")]
+        ids, merges = models.BPE.read_file(*paths)
     tokens = added_by_id(loaded.tokenizer, added)
     spare = [n for n in range(len(ids), loaded.model.config.vocab_size) if n not in tokens]
     # With a word for every id, a token that is added later gets a new id, which is not suppressed.
@@ -128,7 +132,7 @@ def _write_tokenizer(folder: Path, loaded: LoadedModel) -> list[int]:
     try:
         Tokenizer.from_str(json.dumps(whole)).save(str(folder / "tokenizer.json"))
         tokenizer.save_model(str(folder))
-    except Exception as error:  # which is all that this library raises, on a full disk too
+    except Exception as error:  # tokenizers raises a plain Exception, even on a full disk
         raise OSError(str(error)) from error
     settings = {
         "tokenizer_class": "GPT2Tokenizer",

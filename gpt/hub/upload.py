@@ -18,17 +18,16 @@ from gpt.console import say
 from gpt.errors import UserError
 from gpt.hub.export import export
 from gpt.hub.ownership import EXPORT_FILES, our_files
-from gpt.hub.privacy import public_code, public_text, without_private
+from gpt.hub.privacy import Redactor
 from gpt.hub_client import hub_reason, hub_status
 from gpt.inference.loading import LoadedModel, checkpoint_code
 from gpt.model.weights import METADATA_KEY, read_metadata, read_tensors, save_tensors
 from gpt.parts.code import Code
-from gpt.parts.extract import extract
 from gpt.parts.trust import check_trusted, remember, unknown_files
 from gpt.records import checkpoint
 from gpt.records.checkpoint import MANIFEST_FILE, Manifest
 from gpt.records.code_folder import CODE_FOLDER
-from gpt.records.local_paths import paths_in, replace_paths
+from gpt.records.local_paths import LOCAL_PATH, paths_in, replace_paths
 from gpt.records.run_folder import RunFolder, config_text, read_record
 
 STATE = RunFolder(Path("run"))  # where the training state goes in the repo
@@ -68,9 +67,9 @@ class Remote:
                     str(f / CODE_FOLDER / file): value for f in (STATE.path, Path(name).parent)
                 }
             ours = {name} | {n for n in sums.keys() & self.names if self.checksum(n) == sums[n]}
-            if (config := str(STATE.config_file)) in self.names:
-                is_ours = has_our_header(self.fetch(config))
-                ours |= {config} if is_ours else set()
+            config = str(STATE.config_file)
+            if config in self.names and has_our_header(self.fetch(config)):
+                ours.add(config)
             found.append((manifest, ours))
         return found
 
@@ -105,11 +104,14 @@ def upload(
         if repo.private and public:
             say(f"{url.repo_id} stays private. You can change that in its settings on the Hub.")
 
-        export(loaded, folder := Path(temporary, "export"), url.repo_id)
+        folder = Path(temporary, "export")
+        export(loaded, folder, url.repo_id)
         contents |= {path.name: path for path in folder.iterdir()}
         with _explained(repo_id):
             remote = Remote(repo, Path(temporary, "remote"))
-            stale = _make_way(remote, set(contents), loaded.manifest, with_state, overwrite)
+            stale = _check_replaceable(
+                remote, set(contents), loaded.manifest, with_state, overwrite
+            )
             changes: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationAdd(name, content) for name, content in contents.items()),
                 *map(CommitOperationDelete, stale),
@@ -122,12 +124,13 @@ def upload(
     return str(url)
 
 
-def _make_way(
+def _check_replaceable(
     remote: Remote, new: set[str], run: Manifest | None, with_state: bool, overwrite: bool
 ) -> list[str]:
-    """Refuse to cover somebody's work. Returns the files that the new ones make stale."""
+    """Refuse to overwrite somebody's work. Returns the files that the new ones make stale."""
     ours = set(our_files(remote.names, remote.fetch, remote.checksum))
-    stale, obstacles = set(ours), []
+    stale = set(ours)
+    obstacles = []
     for state, names in remote.states():
         ours |= names
         is_same_run = run is not None and (
@@ -137,9 +140,10 @@ def _make_way(
             stale |= names
         if run and with_state and is_same_run and state.step > run.step:
             obstacles.append(f"this run's state at step {state.step:,}, past step {run.step:,}")
-    # Beside an export of ours, other files are the user's additions. Without one, another model.
+    # Other files are the user's additions to our export, or, if there is none, another model.
     in_the_way = remote.names & (new | set(EXPORT_FILES)) if ours else remote.names
-    if foreign := in_the_way - ours:
+    foreign = in_the_way - ours
+    if foreign:
         obstacles.append(f"{min(foreign)}, which gptlab did not write, or which was edited since")
     if obstacles and not overwrite:
         raise UserError(
@@ -155,18 +159,20 @@ def _training_state(
     """A run folder with one checkpoint, which is all that resuming needs."""
     if loaded.manifest is None:
         raise UserError("--with-state needs a run folder or a checkpoint folder as its MODEL.")
-    if problem := checkpoint.damage(loaded.folder):
+    problem = checkpoint.damage(loaded.folder)
+    if problem:
         raise UserError(f"{loaded.folder} is damaged: {problem}. Name an earlier checkpoint.")
-    manifest = without_private(loaded.manifest)
+    redactor = Redactor.for_model(loaded)
+    manifest = redactor.record(loaded.manifest)
     manifest.format = checkpoint.FORMAT_VERSION
-    target, parts = STATE.checkpoint(manifest.step), Code()
+    target = STATE.checkpoint(manifest.step)
+    parts = Code()
     if manifest.code:
         own = [(kind, manifest.config.choices[kind]) for kind in manifest.code.own_kinds]
         code = checkpoint_code(loaded.folder, loaded.manifest) if own else Code()
         if not trust_code:
             check_trusted(code, loaded.folder)
-        parts = extract(code, own)  # without the user's other ideas
-        parts = public_code(parts, loaded.manifest)
+        parts = redactor.parts(code, own)
         if not unknown_files(code):
             remember(parts)
         manifest.code = manifest.code.model_copy(update={"files": parts.checksums})
@@ -174,7 +180,7 @@ def _training_state(
     manifest.config = manifest.config.model_copy(update={"imports": imports})
     saved = {name: loaded.folder / name for name in checkpoint.FILES}
     for name in (checkpoint.WEIGHTS_FILE, checkpoint.OPTIMIZER_FILE):
-        if _copy_without_paths(saved[name], scratch / name, loaded.manifest):
+        if _copy_without_paths(saved[name], scratch / name, redactor):
             saved[name] = scratch / name
             manifest.sha256 = manifest.sha256 | {name: files.checksum(saved[name])}
     return {
@@ -189,12 +195,12 @@ def _training_state(
     }
 
 
-def _copy_without_paths(source: Path, target: Path, run: Manifest) -> bool:
-    """Weights carry their parts' options, and an optimizer its own. Returns whether it copied."""
+def _copy_without_paths(source: Path, target: Path, redactor: Redactor) -> bool:
+    """Copy a file only if its metadata has a path in an option. Returns whether it did."""
     metadata = read_metadata(source)
-    if all(public_text(path, run) == path for path in paths_in(metadata)):
+    if not any(map(redactor.is_private, paths_in(metadata))):
         return False
-    public = replace_paths(metadata, lambda path: public_text(path, run))
+    public = replace_paths(metadata, lambda text: LOCAL_PATH if redactor.is_private(text) else text)
     with files.writing(target):
         save_tensors(target, dict(read_tensors(source)), {METADATA_KEY: json.dumps(public)})
     return True
@@ -216,8 +222,10 @@ def _explained(repo_id: str) -> Iterator[None]:
                 "command again; a commit is all or nothing."
             )
         else:
-            message = f"The Hub refused the upload to {repo_id} ({reason}). See to that, and run "
-            message += "the same command again."
+            message = (
+                f"The Hub refused the upload to {repo_id} ({reason}). Fix that, and run the same "
+                "command again."
+            )
             if status in (403, 404):
                 message += " If you have no permission, check the name before the slash."
         raise UserError(message) from error

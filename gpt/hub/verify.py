@@ -21,8 +21,8 @@ MODULE = "gptlab_export"
 PACKED_LENGTH = 16
 
 
-def fault_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | None:
-    """A model without outputs overflows, and can only be loaded."""
+def problem_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | None:
+    """If our own logits overflow, `has_outputs` is false and only the loading is checked."""
     try:
         with quietly(), model_class(folder) as kind:
             theirs, report = kind.from_pretrained(folder, output_loading_info=True)
@@ -34,8 +34,9 @@ def fault_in_transformers(folder: Path, model: GPT, has_outputs: bool) -> str | 
         raise
     except Exception as error:  # from transformers, or from any part
         return f"it fails with {type(error).__name__} ({first_line(error)})"
-    if mismatches := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        return f"{mismatchs[0]} has no place"
+    mismatches = {*report["missing_keys"], *report["unexpected_keys"]}
+    if mismatches:
+        return f"the weight {min(mismatches)} is missing or has no place"
     if has_outputs and not (outputs and computes(model, outputs)):
         return "its logits are not ours"
     return None
@@ -51,10 +52,11 @@ def _keeps_examples_apart(theirs: Any, config: ModelConfig) -> bool:
 
 @contextmanager
 def model_class(folder: Path) -> Iterator[Any]:
-    """The bundled one is run here, so that it leaves nothing in transformers' cache of code."""
+    """The class that loads an export. Running its code here keeps it out of transformers' cache."""
     import transformers
 
-    if not (path := folder / CODE_FILE).exists():
+    path = folder / CODE_FILE
+    if not path.exists():
         yield transformers.AutoModelForCausalLM
         return
     module = sys.modules[MODULE] = ModuleType(MODULE)
@@ -70,7 +72,8 @@ def model_class(folder: Path) -> Iterator[Any]:
 def quietly() -> Iterator[None]:
     from transformers.utils import logging
 
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
     logging.disable_progress_bar()
     try:

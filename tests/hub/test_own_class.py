@@ -167,7 +167,7 @@ def stock_and_own(monkeypatch, **switches):
     """The same weights in both classes."""
     loaded = LoadedModel(random_model(**switches), "bytes", Path())
     assert not export(loaded, Path("stock"), "stock")
-    monkeypatch.setattr(architectures, "misfits", lambda *_, **__: ["any"])
+    monkeypatch.setattr(architectures, "mismatches", lambda *_, **__: ["any"])
     assert export(loaded, Path("out"), "out")
     return AutoModelForCausalLM.from_pretrained("stock"), reopened()
 
