@@ -1,14 +1,16 @@
-"""The form that a model takes in transformers: a stock class where it is one exactly."""
+"""Convert a model for transformers: to a built-in class if one fits, or else to its own class."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from gpt.config import ModelConfig
 from gpt.config.choice import NETWORK_KINDS, PART_KEYS, Choice, chosen
 from gpt.errors import UserError
-from gpt.hub.plain_twin import plain_twin, with_all_heads
 from gpt.model.layouts import GPT2, LLAMA, SHAPE_KEYS, Weights, gpt2_settings, with_zero_biases
+from gpt.model.low_rank import LowRankEmbedding, LowRankHead
 from gpt.model.registry import factory_of, is_ours
 from gpt.model.transformer import GPT
 from gpt.parts.checks.traits import is_incremental
@@ -26,7 +28,7 @@ AUTO_CLASSES = {
     "AutoModelForCausalLM": "GptlabForCausalLM",
     "AutoModelForSequenceClassification": "GptlabForSequenceClassification",
 }
-# What a bundle has in place of pydantic's config, and of operators that a process may define once.
+# Exported code has no pydantic, and no custom operators, which a process can define only once.
 STAND_INS = {
     "gpt.config.schema.ModelConfig": "gpt.hub.remote_code.Settings",
     "gpt.model.cpu_attention._forward_operator": "gpt.model.cpu_attention._forward",
@@ -37,34 +39,34 @@ STAND_INS = {
 # Keys that any class can hold, or that do not change what the weights compute.
 NEUTRAL_KEYS = {*SHAPE_KEYS, "drop_rate", "init", "zero_init", "qkv_bias", "bias", "rotary_base"}
 NEUTRAL_KEYS |= {"n_kv_heads", "residual_precision", "logit_cap_curve"}
+# A Choice matches a part only without options. A string matches it with any options.
+LAYER_NORMS = (Choice("handrolled_layernorm"), Choice("pytorch_layernorm"))
+RMS_NORMS = (Choice("handrolled_rmsnorm"), Choice("pytorch_rmsnorm"))
+ROTARY = (Choice("rotary"),)
+GELUS = ("gelu", "handrolled_gelu")
 
 
 @dataclass(frozen=True)
 class Architecture:
     config: ModelConfig
-    """Of the model that these weights make, which may be a plain twin."""
+    """The config that fits these weights, which may have simpler parts than the original."""
     settings: dict[str, Any]
     weights: Weights
     code: str | None = None
 
 
 def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
-    """The stock class that its config describes, and then its own, for where that class is wrong.
+    """The candidates, best first. The caller takes the first that gives our logits.
 
-    It is wrong after an edit to our own modules, which only the logits can show. The last form
-    is for parts that follow no cache, or no mask of packed examples.
+    A built-in class can fit the config and still be wrong, after an edit to gptlab's own layers.
+    The last candidate is for parts that ignore the KV cache or the mask of packed examples.
     """
-    config, weights = plain_twin(model)
-    layer_norms = plain("handrolled_layernorm", "pytorch_layernorm")
-    # Plain text stands for a part with any options.
-    if not mismatches(config, norm_type=layer_norms, feed_forward=("gelu", "handrolled_gelu")):
+    config, weights = simplified(model)
+    if not mismatches(config, norm_type=LAYER_NORMS, feed_forward=GELUS):
         yield _as_gpt2(*with_all_heads(config, weights))
+    qk_norm = (False,) if config.bias else (False, True)  # Qwen3's feed-forward has no bias
     if not mismatches(
-        config,
-        norm_type=plain("handrolled_rmsnorm", "pytorch_rmsnorm"),
-        positions=plain("rotary"),
-        feed_forward=("swiglu",),
-        qk_norm=(False,) if config.bias else (False, True),  # Qwen3's feed-forward has no bias
+        config, norm_type=RMS_NORMS, positions=ROTARY, feed_forward=("swiglu",), qk_norm=qk_norm
     ):
         yield _as_llama(config, weights)
     if is_incremental(model.config):
@@ -72,13 +74,39 @@ def architectures(model: GPT, code: Code) -> Iterator[Architecture]:
     yield _as_remote_code(model, code, uses_cache_and_mask=False)
 
 
-def plain(*names: str) -> tuple[Choice, ...]:
-    """Without options."""
-    return tuple(map(Choice, names))
+@torch.no_grad()
+def simplified(model: GPT) -> tuple[ModelConfig, Weights]:
+    """The same function, with low-rank factors multiplied out and a one-group norm as LayerNorm."""
+    weights = dict(model.state_dict())
+    changes = {}
+    for key, name, plain in [("embedding", "token_embedding", "table"), ("head", "head", "linear")]:
+        part = getattr(model, name)
+        if type(part) in (LowRankEmbedding, LowRankHead):
+            weights = {k: v for k, v in weights.items() if not k.startswith(f"{name}.")}
+            weights[f"{name}.weight"] = part.full_weight()
+            changes[key] = Choice(plain)
+    norm = model.config.norm_type
+    if norm == Choice("group_norm", {"groups": 1}) and is_ours("norm", norm):
+        changes["norm_type"] = Choice("pytorch_layernorm")
+    return model.config.model_copy(update=changes), weights
+
+
+def with_all_heads(config: ModelConfig, weights: Weights) -> tuple[ModelConfig, Weights]:
+    """For a class without grouped queries, each head gets a copy of its keys and values."""
+    weights = dict(weights)
+    copies = config.n_heads // config.kv_heads
+    for name in [name for name in weights if ".attention.kv." in name]:
+        shared = weights.pop(name).unflatten(0, (-1, config.head_dim))
+        own = shared.repeat_interleave(copies, 0).flatten(0, 1)
+        queries = weights.pop(name.replace(".kv.", ".q."))
+        weights[name.replace(".kv.", ".qkv.")] = torch.cat([queries, own])
+    if copies > 1:
+        config = config.model_copy(update={"n_kv_heads": None})
+    return config, weights
 
 
 def mismatches(config: ModelConfig, **allowed: tuple[object, ...]) -> list[str]:
-    """The keys that lack an allowed value. For any other, a future one too, that is its default."""
+    """The keys whose value is not allowed. A key that is not listed must have its default."""
     # A user's part may have the name of one of ours.
     own = [PART_KEYS[kind] for kind in NETWORK_KINDS if not is_ours(kind, chosen(config, kind))]
     return [
@@ -90,7 +118,8 @@ def mismatches(config: ModelConfig, **allowed: tuple[object, ...]) -> list[str]:
 
 
 def hidden_width(weights: Weights) -> int:
-    return next((t.size(1) for name, t in weights.items() if name.endswith("ward.out.weight")), 1)
+    widths = (t.size(1) for name, t in weights.items() if name.endswith("feed_forward.out.weight"))
+    return next(widths, 1)
 
 
 def _as_gpt2(config: ModelConfig, weights: Weights) -> Architecture:
@@ -102,7 +131,7 @@ def _as_gpt2(config: ModelConfig, weights: Weights) -> Architecture:
 
 
 def _usual_sizes(config: ModelConfig) -> dict[str, int]:
-    """Under the names by which transformers' caches, PEFT and TRL look for them."""
+    """The sizes, under the names that transformers' caches, PEFT and TRL expect."""
     return {
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context_length,
@@ -115,7 +144,8 @@ def _usual_sizes(config: ModelConfig) -> dict[str, int]:
 
 
 def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
-    family, attention_bias = "Qwen3" if config.qk_norm else "Llama", config.bias or config.qkv_bias
+    family = "Qwen3" if config.qk_norm else "Llama"
+    attention_bias = config.bias or config.qkv_bias
     settings = {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
@@ -133,7 +163,8 @@ def _as_llama(config: ModelConfig, weights: Weights) -> Architecture:
 
 
 def _as_remote_code(model: GPT, code: Code, *, uses_cache_and_mask: bool) -> Architecture:
-    config, module = model.config, CODE_FILE.removesuffix(".py")
+    config = model.config
+    module = CODE_FILE.removesuffix(".py")
     settings = {
         "model_type": "gptlab",
         "architectures": ["GptlabForCausalLM"],
@@ -153,7 +184,7 @@ def _bundle(config: ModelConfig, code: Code) -> str:
         if not is_ours(kind, choice) and (kind, choice) not in run_code(code):
             raise UserError(
                 f"The run has no copy of the {kind} {choice}, which was defined in Python and "
-                "could not be written down. Put it in a file under `imports`, and train again."
+                "could not be saved. Put it in a file under `imports`, and train again."
             )
         parts[kind, str(choice)] = factory_of(kind, choice)
 

@@ -20,11 +20,12 @@ class Backbone(GPT):
     def __init__(self, settings: Any, config: Any) -> None:
         """`settings` is gptlab's config of the model, and `config` is that of transformers."""
         super().__init__(settings, config.gptlab["seed"])
-        self.transformers_config, self.gradient_checkpointing = config, False
+        self.transformers_config = config
+        self.gradient_checkpointing = False
         self.head_layers = self._head_layers()
 
     def _head_layers(self) -> list[str]:
-        """Their names, if the logits are the last one's product, with at most a tanh cap."""
+        """The head's layer names. Empty unless the logits are a matmul with at most a tanh cap."""
         if self.cap.bound and self.cap.curve != "tanh":
             return []
         if self.head is None:
@@ -35,7 +36,7 @@ class Backbone(GPT):
         return names if _acts_as(self.get_submodule(names[-1]), nn.Linear) else []
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        """Up to the output layer's input, which TRL multiplies by that layer's weight itself."""
+        """Stops before the output layer, because TRL multiplies by that layer's weight itself."""
         if not self.head_layers:
             raise NotImplementedError(
                 "This model's logits are not a linear layer's output with at most a tanh cap, so "
@@ -118,10 +119,11 @@ class Backbone(GPT):
 
 
 class FilledCache:
-    """A cache of transformers' as parts expect one: without a static cache's unused places."""
+    """Wraps transformers' cache, so that parts do not see the unused slots of a static one."""
 
     def __init__(self, cache: Any, past: int) -> None:
-        self.cache, self.past = cache, past
+        self.cache = cache
+        self.past = past
 
     def update(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         length = self.past + keys.size(2)
@@ -169,17 +171,17 @@ class Rows:
         return (visible & (keys < queries) | (keys == queries))[:, None]
 
     def run_apart(self, run: Callable[[Tensor], list[Tensor]], inputs: Tensor) -> list[Tensor]:
-        """For parts that know of no mask. Each example gets a row, with any padding after it."""
+        """For parts that ignore the mask: run each example in its own row, padded on the right."""
         batches = self._batches()
-        results = [run(inputs.flatten(0, 1)[places]) for places in batches]
-        places = torch.cat([batch.flatten() for batch in batches])
-        sources = places.new_zeros(self.is_real.numel() + 1)  # the last is for the place -1
-        sources[places] = torch.arange(len(places), device=places.device)
+        results = [run(inputs.flatten(0, 1)[indices]) for indices in batches]
+        indices = torch.cat([batch.flatten() for batch in batches])
+        sources = indices.new_zeros(self.is_real.numel() + 1)  # the last is for the index -1
+        sources[indices] = torch.arange(len(indices), device=indices.device)
         sources = sources[:-1].view_as(self.is_real)
         return [torch.cat([x.flatten(0, 1) for x in state])[sources] for state in zip(*results)]
 
     def _batches(self) -> list[Tensor]:
-        """Examples of like lengths, as their places in the flattened inputs, padded with -1."""
+        """Examples grouped by similar length, as indices into the flat inputs, padded with -1."""
         rows, columns = self.is_real.nonzero(as_tuple=True)
         row_starts = rows * self.is_real.size(1)
         owners = row_starts + self.examples[rows, columns]
@@ -190,6 +192,6 @@ class Rows:
                 "This model needs position_ids that count each example's tokens from 0."
             )
         groups = defaultdict(list)
-        for places in (row_starts + columns).split(lengths):
-            groups[len(places).bit_length()].append(places)
+        for indices in (row_starts + columns).split(lengths):
+            groups[len(indices).bit_length()].append(indices)
         return [pad_sequence(g, batch_first=True, padding_value=-1) for g in groups.values()]

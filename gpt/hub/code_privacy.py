@@ -155,8 +155,8 @@ def drop_unused_entries(tree: ast.Module) -> None:
                     return  # the code may read any entry
         unused_writes = [statement for statement, key in writes.items() if key not in reads]
         tree.body = [statement for statement in tree.body if statement not in unused_writes]
-        for key, entry in _keep_entries(value, set(reads)):
-            prune(entry, reads[key])
+        for kept_key, entry in _keep_entries(value, set(reads)):
+            prune(entry, reads[kept_key])
 
     for statement in list(tree.body):
         match statement:

@@ -14,9 +14,8 @@ from gpt.config import ModelConfig
 from gpt.data.tokenizer import END_OF_TEXT, byte_spellings, gpt2_file
 from gpt.errors import UserError
 from gpt.hub import llama_cpp
-from gpt.hub.architectures import hidden_width
+from gpt.hub.architectures import hidden_width, simplified, with_all_heads
 from gpt.hub.llama_cpp import Family
-from gpt.hub.plain_twin import plain_twin, with_all_heads
 from gpt.inference.added_tokens import added_by_id, end_ids, framing, role_id, spare_word
 from gpt.inference.loading import LoadedModel
 from gpt.model.layouts import Weights, with_zero_biases
@@ -30,13 +29,13 @@ IDLE_MERGE = "Ȁ Ȁ"
 
 def export_gguf(loaded: LoadedModel, path: Path, *, overwrite: bool = False) -> None:
     _check_replaceable(path, overwrite)
-    config, weights = plain_twin(loaded.model)
+    config, weights = simplified(loaded.model)
     family = llama_cpp.family_of(config)
     if family.name == "gpt2":
         config, weights = with_all_heads(config, weights)
     if family.needs_biases:
         weights = with_zero_biases(weights, ".attention.", ".feed_forward.")
-    width, tensors = hidden_width(weights), llama_cpp.LAYOUT.write(weights)
+    tensors = llama_cpp.LAYOUT.write(weights)
     tensors.setdefault("output.weight", tensors["token_embd.weight"])
     outputs = record_outputs(loaded.model, lambda ids: llama_cpp.logits(tensors, config, ids))
     if not outputs or not computes(loaded.model, outputs):
@@ -50,11 +49,11 @@ def export_gguf(loaded: LoadedModel, path: Path, *, overwrite: bool = False) -> 
     writer.add_uint32(MARK, 1)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_name(path.stem)
-    _add_sizes(writer, config, width)
-    words = _add_tokenizer(writer, loaded)
+    _add_sizes(writer, config, hidden_width(weights))
+    token_count = _add_tokenizer(writer, loaded)
     _add_settings(writer, loaded)
-    for name in ("token_embd.weight", "output.weight"):  # further rows stand for no text
-        tensors[name] = tensors[name][:words]
+    for name in ("token_embd.weight", "output.weight"):  # drop the spare ids' rows
+        tensors[name] = tensors[name][:token_count]
     for name, tensor in _arranged(tensors, config, family).items():
         writer.add_tensor(name, tensor.contiguous().numpy())
     with files.writing(path):
@@ -93,7 +92,9 @@ def _add_sizes(writer: gguf.GGUFWriter, config: ModelConfig, hidden: int) -> Non
 
 def _add_tokenizer(writer: gguf.GGUFWriter, loaded: LoadedModel) -> int:
     """Returns its number of tokens."""
-    tokenizer, spellings, kinds = loaded.text_tokenizer(), byte_spellings(), gguf.TokenType
+    tokenizer = loaded.text_tokenizer()
+    spellings = byte_spellings()
+    kinds = gguf.TokenType
     if loaded.model.config.vocab_size <= tokenizer.end_of_text:
         raise UserError("The model lacks some of its tokenizer's ids. Export it without --gguf.")
     plain = tokenizer.symbols[: tokenizer.end_of_text]
@@ -103,10 +104,9 @@ def _add_tokenizer(writer: gguf.GGUFWriter, loaded: LoadedModel) -> int:
     for number, token in added_by_id(tokenizer.name, loaded.added_tokens).items():
         kind = kinds.CONTROL if token.get("special") else kinds.USER_DEFINED
         tokens[number] = (token["content"], kind)
-    is_gpt2 = tokenizer.name == "gpt2"
-    merges = (
-        gpt2_file("merges.txt").read_text("utf-8").splitlines()[1:] if is_gpt2 else [IDLE_MERGE]
-    )
+    merges = [IDLE_MERGE]
+    if tokenizer.name == "gpt2":
+        merges = gpt2_file("merges.txt").read_text("utf-8").splitlines()[1:]
 
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
@@ -117,7 +117,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, loaded: LoadedModel) -> int:
 
 
 def _add_settings(writer: gguf.GGUFWriter, loaded: LoadedModel) -> None:
-    """Those of the tokenizer and of sampling."""
+    """Add the special tokens, the chat template and the sampling settings."""
     name, added = loaded.tokenizer, loaded.added_tokens
     settings, generation = added.get("settings", {}), added.get("generation", {})
     bos, eos = (settings.get(role, END_OF_TEXT) for role in ("bos_token", "eos_token"))
@@ -157,14 +157,14 @@ def _add_settings(writer: gguf.GGUFWriter, loaded: LoadedModel) -> None:
 
 
 def _arranged(tensors: Weights, config: ModelConfig, family: Family) -> Weights:
-    """With the matrices stacked, parted and ordered as this family has them."""
+    """Stack, split and reorder the matrices as this family expects them."""
     arranged = {}
     for name, tensor in tensors.items():
         layer = name.split(".")[-2]
         if family.name == "gpt2" and layer in ("attn_q", "attn_k", "attn_v"):
             parts = [tensors[name.replace(layer, f"attn_{part}")] for part in "qkv"]
             arranged[name.replace(layer, "attn_qkv")] = torch.cat(parts)
-        elif family.turns_neighbours and layer in ("attn_q", "attn_k"):
+        elif family.interleaves and layer in ("attn_q", "attn_k"):
             halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
             arranged[name] = halves.transpose(1, 2).flatten(0, 2)
         elif config.feed_forward == "swiglu" and layer == "ffn_up":

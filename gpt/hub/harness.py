@@ -1,4 +1,4 @@
-"""Score a model with lm-evaluation-harness, as the export that it would be."""
+"""Score a model with lm-evaluation-harness, by way of a temporary export."""
 
 import hashlib
 import importlib.util
@@ -72,8 +72,10 @@ def _manager(tasks: list[str]) -> Any:
     names = [task for task in tasks if not Path(task).is_file()]
     manager = TaskManager(include_defaults=bool(names))  # which take seconds to list
     for name in names:
-        if name not in (known := manager.all_tasks):
-            hint = suggest(name, known) if len(suggest(name, known)) < 200 else "Check its name."
+        if name not in manager.all_tasks:
+            hint = suggest(name, manager.all_tasks)
+            if len(hint) >= 200:  # it would list every task
+                hint = "Check its name."
             raise UserError(f"{name} is neither a task of the harness nor a task's file. {hint}")
     return manager
 

@@ -9,12 +9,8 @@ from torch.nn import functional as F
 
 from gpt.config import ModelConfig
 from gpt.errors import UserError
-from gpt.hub.architectures import mismatches, plain
+from gpt.hub.architectures import GELUS, LAYER_NORMS, RMS_NORMS, ROTARY, mismatches
 from gpt.model.layouts import Layout
-
-LAYER_NORMS = plain("handrolled_layernorm", "pytorch_layernorm")
-RMS_NORMS = plain("handrolled_rmsnorm", "pytorch_rmsnorm")
-GELUS = ("gelu", "handrolled_gelu")
 
 Values = tuple[object, ...]
 
@@ -46,22 +42,20 @@ class Family:
     name: str
     allowed: dict[str, Values]
     needs_biases: bool = False
-    turns_neighbours: bool = False
+    interleaves: bool = False
     """Whether rotary positions pair channels 2i and 2i + 1, where ours pair i and i + D/2."""
 
 
 def _rotary(norms: Values, networks: Values, **more: Values) -> dict[str, Values]:
-    return {"norm_type": norms, "positions": plain("rotary"), "feed_forward": networks, **more}
+    return {"norm_type": norms, "positions": ROTARY, "feed_forward": networks, **more}
 
 
 NO, YES = (False,), (True,)
 FAMILIES = [
     Family("gpt2", {"norm_type": LAYER_NORMS, "feed_forward": GELUS}, needs_biases=True),
-    Family("llama", _rotary(RMS_NORMS, ("swiglu",)), turns_neighbours=True),
+    Family("llama", _rotary(RMS_NORMS, ("swiglu",)), interleaves=True),
     Family("qwen3", _rotary(RMS_NORMS, ("swiglu",), qk_norm=YES, bias=NO, qkv_bias=NO)),
-    Family(
-        "arcee", _rotary(RMS_NORMS, ("squared_relu",), bias=NO, qkv_bias=NO), turns_neighbours=True
-    ),
+    Family("arcee", _rotary(RMS_NORMS, ("squared_relu",), bias=NO, qkv_bias=NO), interleaves=True),
     Family("starcoder2", _rotary(LAYER_NORMS, GELUS), needs_biases=True),
     Family("stablelm", _rotary(LAYER_NORMS, ("swiglu",), bias=NO)),
     Family("nemotron", _rotary(LAYER_NORMS, ("squared_relu",))),
@@ -70,7 +64,8 @@ FAMILIES = [
 
 def family_of(config: ModelConfig) -> Family:
     nearest = min(FAMILIES, key=lambda family: len(mismatches(config, **family.allowed)))
-    if keys := mismatches(config, **nearest.allowed):
+    keys = mismatches(config, **nearest.allowed)
+    if keys:
         settings = config.model_dump(include=set(keys))
         named = ", ".join(f"model.{key}={value}" for key, value in settings.items())
         raise UserError(
@@ -81,7 +76,7 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def logits(weights: Mapping[str, Tensor], config: ModelConfig, ids: Tensor) -> Tensor:
-    """What all of them compute, from the weights under their names with Q, K and V apart."""
+    """llama.cpp's forward pass, to check an export with. Q, K and V are separate matrices."""
 
     def linear(name: str, x: Tensor) -> Tensor:
         return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
@@ -92,32 +87,35 @@ def logits(weights: Mapping[str, Tensor], config: ModelConfig, ids: Tensor) -> T
             return F.layer_norm(x, x.shape[-1:], gain, shift, config.norm_eps)
         return x if gain is None else F.rms_norm(x, x.shape[-1:], gain, config.norm_eps)
 
-    def turned(heads: Tensor) -> Tensor:
+    def heads(name: str, x: Tensor) -> Tensor:
+        return linear(name, x).unflatten(-1, (-1, config.head_dim)).transpose(1, 2)
+
+    def rotated(x: Tensor) -> Tensor:
         if config.positions != "rotary":
-            return heads
+            return x
         rates = config.rotary_base ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         angles = torch.arange(ids.size(1))[:, None] * rates
-        pairs = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        pairs = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
         return torch.cat([pairs.real, pairs.imag], -1)
 
     x = weights["token_embd.weight"][ids]
-    x = x if config.positions == "rotary" else x + weights["position_embd.weight"][: ids.size(1)]
-    for block in (f"blk.{number}." for number in range(config.n_layers)):
+    if config.positions != "rotary":
+        x = x + weights["position_embd.weight"][: ids.size(1)]
+    for number in range(config.n_layers):
+        block = f"blk.{number}."
         normed = norm(block + "attn_norm", x)
-        q, k, v = (
-            linear(f"{block}attn_{name}", normed)
-            .unflatten(-1, (-1, config.head_dim))
-            .transpose(1, 2)
-            for name in "qkv"
-        )
-        q, k = turned(norm(block + "attn_q_norm", q)), turned(norm(block + "attn_k_norm", k))
+        q = rotated(norm(block + "attn_q_norm", heads(block + "attn_q", normed)))
+        k = rotated(norm(block + "attn_k_norm", heads(block + "attn_k", normed)))
+        v = heads(block + "attn_v", normed)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + linear(block + "attn_output", mixed.transpose(1, 2).flatten(2))
         hidden = linear(block + "ffn_up", norm(block + "ffn_norm", x))
         if config.feed_forward == "swiglu":
-            hidden = F.silu(hidden.chunk(2, -1)[0]) * hidden.chunk(2, -1)[1]
+            gate, value = hidden.chunk(2, -1)
+            hidden = F.silu(gate) * value
+        elif config.feed_forward in GELUS:
+            hidden = F.gelu(hidden, approximate="tanh")
         else:
-            is_gelu = config.feed_forward in GELUS
-            hidden = F.gelu(hidden, approximate="tanh") if is_gelu else F.relu(hidden) ** 2
+            hidden = F.relu(hidden) ** 2
         x = x + linear(block + "ffn_down", hidden)
     return linear("output", norm("output_norm", x))

@@ -14,10 +14,15 @@ from gpt.inference.foreign import EXPORT_FORMAT, EXPORT_KEY
 from gpt.parts.extract import PARTS_FILE
 
 CONFIG_FILE = "config.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
 EXPORT_FILES = (
-    *(CONFIG_FILE, "generation_config.json", "model.safetensors", CODE_FILE, PARTS_FILE),
+    CONFIG_FILE,
+    "generation_config.json",
+    "model.safetensors",
+    CODE_FILE,
+    PARTS_FILE,
     *CARD_FILES,
-    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *TOKENIZER_FILES,
 )
 # Format 1 kept no checksums, so its card is known by its outline.
 FORMAT_1_CARD = re.compile(
@@ -37,7 +42,7 @@ def sign(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 def our_files(
     present: set[str], fetch: Callable[[str], Path], checksum: Callable[[str], str]
 ) -> list[str]:
-    """Those of `present` that the export's record vouches for, with the record itself first."""
+    """The files in `present` that match the checksums in config.json, with config.json first."""
     settings = files.peek_json(fetch(CONFIG_FILE)) if CONFIG_FILE in present else {}
     note = settings.get(EXPORT_KEY)
     # transformers keeps our key when it saves a model that was trained on, and adds its own.
@@ -50,13 +55,11 @@ def our_files(
     recorded = note.get("sha256")
     if note.get("format") != EXPORT_FORMAT or not isinstance(recorded, dict):
         return []
-    return [
-        name
-        for name in names
-        if name in recorded
-        and recorded[name]
-        == (_settings_checksum(settings) if name == CONFIG_FILE else checksum(name))
-    ]
+
+    def current(name: str) -> str:
+        return _settings_checksum(settings) if name == CONFIG_FILE else checksum(name)
+
+    return [name for name in names if name in recorded and recorded[name] == current(name)]
 
 
 def _settings_checksum(settings: dict[str, Any]) -> str:

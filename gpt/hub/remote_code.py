@@ -51,22 +51,25 @@ class GptlabPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
         for key, value in vars(settings).items():
             if f"model.{key}" in PART_KEYS.values():
                 setattr(settings, key, Choice.read(value))
-        # transformers would build it without values, and lose those that are not among the weights.
+        # On transformers' meta device, tensors that are not among the saved weights would be lost.
         with torch.device("cpu"):
             self.model = Backbone(settings, config)
         if not has_head:
-            self.model.head, self.model.head_layers = None, ["token_embedding"]
+            self.model.head = None
+            self.model.head_layers = ["token_embedding"]
         if settings.logit_cap_curve == "tanh":
             config.final_logit_softcapping = settings.logit_cap  # TRL applies the cap itself
         saved = self.model.state_dict()
         self.unsaved = {name: b for name, b in self.model.named_buffers() if name not in saved}
-        self.ends = ["token_embedding", (self.model.head_layers or [self._head_name()])[-1]]
+        head_layers = self.model.head_layers or [self._head_name()]
+        self.ends = ["token_embedding", head_layers[-1]]  # the input and the output layer
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Parts have set their own. This gives back the buffers that loading has emptied."""
+        """Parts initialise themselves. This restores the buffers that loading has emptied."""
         for name, original in self.unsaved.items():
-            if (buffer := self.model.get_buffer(name)) is not original:
+            buffer = self.model.get_buffer(name)
+            if buffer is not original:
                 buffer.data = original.to(buffer.device)
         if module is getattr(self, "score", None):
             super()._init_weights(module)
@@ -114,11 +117,11 @@ class GptlabPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
             or {*map(id, rows)} - own
             or layers[0][1] not in (nn.Embedding.forward, nn.Linear.forward)
         ):
-            raise NotImplementedError(f"This model's {name} has no one plain layer to resize.")
+            raise NotImplementedError(f"This model's {name} has no single plain layer to resize.")
         return layers[0][0]
 
     def save_pretrained(self, save_directory: Any, *more: Any, **options: Any) -> Any:
-        """With the file from which gptlab reads the author's own parts."""
+        """Also copies parts.py, from which gptlab reads the author's own parts."""
         saved = super().save_pretrained(save_directory, *more, **options)
         if self.config.gptlab.get("parts") and self.name_or_path:
             with suppress(OSError):  # it is there already, or its folder is gone
@@ -185,7 +188,7 @@ class GptlabForCausalLM(GptlabPreTrainedModel, GenerationMixin):  # type: ignore
         return attention_mask
 
     def _valid_auto_compile_criteria(self, *unused: Any, **more: Any) -> bool:
-        """Parts see only the filled places of a static cache, so every step has other shapes."""
+        """Parts see only the filled slots of a static cache, so every step has other shapes."""
         return False
 
     def forward(
@@ -205,7 +208,8 @@ class GptlabForCausalLM(GptlabPreTrainedModel, GenerationMixin):  # type: ignore
         inputs = input_ids, attention_mask, position_ids, cache, past_key_values, inputs_embeds
         states = self.model.run(self.model.logits, *inputs, use_cache, **options)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits, loss = states.last_hidden_state[:, kept], None
+        logits = states.last_hidden_state[:, kept]
+        loss = None
         if labels is not None:
             loss = self.loss_function(logits.contiguous(), labels, logits.size(-1), **options)
         cache = states.get("cache", states.get("past_key_values"))

@@ -22,26 +22,29 @@ RECIPE = "recipe.yaml"
 
 
 def standalone_config(loaded: LoadedModel, run: Manifest, history: list[StepMetrics]) -> Config:
-    """A branch needs no parent if its own config would have made the parent's steps too."""
+    """Drop `branch_from` if training from step 1 would repeat the parent's steps exactly."""
     has_own_schedule = run.code and "schedule" in run.code.own_kinds  # its code is not run here
     if not run.start or not run.start.is_branch or has_own_schedule:
         return run.config
-    plan = Schedule.of(run.config.model_copy(update={"model": loaded.model.config}))
-    if _had_these_rates(history, run.start.step or 0, plan):
+    schedule = Schedule.of(run.config.model_copy(update={"model": loaded.model.config}))
+    if _had_these_rates(history, run.start.step or 0, schedule):
         return run.config.updated(train={"branch_from": None})
     return run.config
 
 
-def _had_these_rates(history: list[StepMetrics], branch_step: int, plan: Schedule) -> bool:
-    """The rates are all that a branch may change about a step."""
-    own = next((m for m in history[branch_step:] if plan.lr_factor(m.step)), None)
+def _had_these_rates(history: list[StepMetrics], branch_step: int, schedule: Schedule) -> bool:
+    """Whether the parent's steps had this schedule's learning rates. Nothing else can differ."""
+    own = next((m for m in history[branch_step:] if schedule.lr_factor(m.step)), None)
     if own is None:
         return False
     # A step of the branch's own shows the peaks of its other rates, which are logged to 6 digits.
-    peaks = {k: rate / plan.lr_factor(own.step) for k, rate in (own.learning_rates or {}).items()}
+    peaks = {
+        k: rate / schedule.lr_factor(own.step) for k, rate in (own.learning_rates or {}).items()
+    }
     for metrics in history[:branch_step]:
-        factor, rates = plan.lr_factor(metrics.step), metrics.learning_rates or {}
-        if metrics.learning_rate != plan.train.learning_rate * factor:
+        factor = schedule.lr_factor(metrics.step)
+        rates = metrics.learning_rates or {}
+        if metrics.learning_rate != schedule.train.learning_rate * factor:
             return False
         if rates.keys() != peaks.keys():
             return False
@@ -58,7 +61,8 @@ def recipe_of(config: Config, export: Path) -> dict[str, Any]:
 
 
 def command_of(loaded: LoadedModel, run: Manifest, export: Path) -> str:
-    report, train = loaded.run_report(), run.config.train
+    report = loaded.run_report()
+    train = run.config.train
     words = ["uv run"]
     if report and report.ranks > 1:
         words.append(f"torchrun --nproc_per_node={report.ranks}")
@@ -66,7 +70,8 @@ def command_of(loaded: LoadedModel, run: Manifest, export: Path) -> str:
     if run.step != loaded.planned_steps:
         words.append(f"--stop-after {run.step}")
     # What `auto` chooses differs from machine to machine. Before format 3 only a report says it.
-    if train.precision == "auto" and ("CPU" in report.device if report else run.format >= 3):
+    pins_precision = "CPU" in report.device if report else run.format >= 3
+    if train.precision == "auto" and pins_precision:
         words.append(f"--set train.precision={(report or run).precision}")
     if train.microbatch_size == "auto" and report and report.microbatch_size:
         words.append(f"--set train.microbatch_size={report.microbatch_size}")
@@ -77,7 +82,8 @@ def command_of(loaded: LoadedModel, run: Manifest, export: Path) -> str:
 
 def missing_from_recipe(loaded: LoadedModel, run: Manifest, export: Path) -> list[str]:
     """`run` is the public record. Each item is Markdown."""
-    missing, train = [], run.config.train
+    missing = []
+    train = run.config.train
     for number, name in enumerate(run.config.data.weights, 1):
         if name not in BUILTIN_DATASETS and not HUB_ID.fullmatch(name):
             place = f"number {number} in " if len(run.config.data.weights) > 1 else ""

@@ -9,7 +9,8 @@ from gpt.records.metrics import read_metrics
 
 def why_unfinished(loaded: LoadedModel) -> str | None:
     """None for any checkpoint of a completed run, and for a model that has no run."""
-    run, report = loaded.run, loaded.run_report()
+    run = loaded.run
+    report = loaded.run_report()
     if run is None or (report and report.status == "completed"):
         return None
     place = f"these weights are from step {run.step:,} of {loaded.planned_steps:,}"
@@ -20,7 +21,7 @@ def why_unfinished(loaded: LoadedModel) -> str | None:
         return f"its loss diverged at step {diverged_at:,}, and {place}"
     if run.step != loaded.planned_steps:
         return place
-    # Without its run's folder, as in an export, the last step is all that there is to go by.
+    # Without a report, as in an export, reaching the last step counts as finished.
     return f"{place}, but the run has not been tested" if report else None
 
 

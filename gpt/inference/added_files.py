@@ -1,4 +1,4 @@
-"""Read what was added to a model in transformers from the files that it saved."""
+"""Read a model's added tokens and settings from the files that transformers saved."""
 
 import re
 from pathlib import Path
@@ -13,8 +13,12 @@ from gpt.inference.foreign import EXPORT_KEY, read_json
 
 TEMPLATES_FOLDER = "additional_chat_templates"
 ADDED_FILES = (
-    *("added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
-    *("chat_template.jinja", f"{TEMPLATES_FOLDER}/*.jinja", "generation_config.json"),
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    f"{TEMPLATES_FOLDER}/*.jinja",
+    "generation_config.json",
 )
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 TOKEN_LISTS = ("extra_special_tokens", "additional_special_tokens", "model_specific_special_tokens")
@@ -48,7 +52,7 @@ def _added_tokens(folder: Path, tokenizer: str, config: ModelConfig) -> AddedTok
             entries.setdefault(vocabulary[word], {"content": word, "special": True})
     entries |= {int(n): entry for n, entry in settings.get("added_tokens_decoder", {}).items()}
     entries |= {entry["id"]: entry for entry in whole.get("added_tokens", [])}
-    # One without a row in the model, as a token for padding often is, cannot be used.
+    # Drop tokens beyond the model's vocabulary. An added padding token often is.
     tokens: list[dict[str, Any]] = [
         {"id": number} | {key: entry[key] for key in ("content", *FLAGS) if key in entry}
         for number, entry in sorted(entries.items())
@@ -82,12 +86,12 @@ def _word(token: Any) -> Any:
 
 
 def _is_role(key: str, value: object) -> bool:
-    """As eos_token is, and add_bos_token is not."""
+    """True for a setting such as eos_token, and false for one such as add_bos_token."""
     return key.endswith("token") and isinstance(value, str | dict)
 
 
 def _own_settings(saved: dict[str, Any], words: set[str], config: ModelConfig) -> dict[str, Any]:
-    """Without the special tokens that the model has no row for."""
+    """The settings that are not defaults, without special tokens that the model lacks."""
     settings = {}
     for key, value in saved.items():
         if _is_role(key, value):
@@ -104,7 +108,7 @@ def _own_settings(saved: dict[str, Any], words: set[str], config: ModelConfig) -
 
 
 def _chat_template(folder: Path) -> dict[str, Any]:
-    """As the setting that tokenizer_config.json can hold in place of these files."""
+    """The template files, in the form that tokenizer_config.json uses for them."""
     paths = {"default": folder / "chat_template.jinja"}
     paths |= {path.stem: path for path in sorted(folder.glob(f"{TEMPLATES_FOLDER}/*.jinja"))}
     texts = {name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()}
@@ -117,8 +121,9 @@ def _chat_template(folder: Path) -> dict[str, Any]:
 def _own_generation(
     folder: Path, end_of_text: int, usable: set[int], config: ModelConfig
 ) -> dict[str, Any]:
-    """Without the suppression of spare ids, which each export works out for itself."""
-    saved, settings = _read(folder / "generation_config.json"), {}
+    """The generation config, without the suppressed spare ids, which each export adds again."""
+    saved = _read(folder / "generation_config.json")
+    settings = {}
     saved["suppress_tokens"] = [n for n in saved.get("suppress_tokens") or [] if n in usable]
     for key, value in saved.items():
         if key.endswith("_token_id"):

@@ -12,12 +12,12 @@ from gpt.data.tokenizer import Tokenizer, Tokens
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 AddedTokens = dict[str, Any]
-"""Those of these that differ from a plain export's: the `tokens`, as tokenizer.json lists them,
-its `post_processor`, the tokenizer's `settings`, and those of `generation`."""
+"""What differs from a plain export. The keys are `tokens` and `post_processor` (as in
+tokenizer.json), `settings` (tokenizer_config.json) and `generation` (generation_config.json)."""
 
 
 def spare_word(number: int) -> str:
-    """What holds the place of an id that the model has a row for, and that stands for no text."""
+    """The placeholder for an id that is in the model's vocabulary but not in the tokenizer's."""
     return f"<|spare_{number}|>"
 
 
@@ -35,13 +35,13 @@ def framing(post_processor: dict[str, Any] | None) -> list[str | None]:
 
 
 def added_by_id(tokenizer: str, added: AddedTokens) -> dict[int, dict[str, Any]]:
-    """Earlier checkpoints list them without ids, from the end of text on."""
+    """Older checkpoints stored no ids. There, the added tokens follow the end-of-text token."""
     tokens = [dict(token) for token in added.get("tokens", [])]
     return {token.pop("id", n): token for n, token in enumerate(tokens, VOCAB_SIZES[tokenizer])}
 
 
 def count_added_ids(tokenizer: str, added: AddedTokens) -> int:
-    """From the tokenizer's last id to the last added token's."""
+    """How many ids the added tokens need beyond the tokenizer's own, counting any gaps."""
     size = VOCAB_SIZES[tokenizer]
     return max(added_by_id(tokenizer, added), default=size - 1) + 1 - size
 
@@ -51,13 +51,13 @@ def added_ids(tokenizer: str, added: AddedTokens) -> dict[str, int]:
 
 
 def role_id(tokenizer: str, added: AddedTokens, role: str) -> int:
-    """That of the end of text, unless an added token has the role."""
+    """The id for a role such as `pad_token`: an added token's, or else the end of text."""
     word = added.get("settings", {}).get(role)
     return added_ids(tokenizer, added).get(word, VOCAB_SIZES[tokenizer] - 1)
 
 
 def end_ids(tokenizer: str, added: AddedTokens) -> list[int]:
-    """Those at which generation stops."""
+    """The ids at which generation stops."""
     own = role_id(tokenizer, added, "eos_token")
     chosen = listed(added.get("generation", {}).get("eos_token_id"))
     if chosen and (own in chosen or own == VOCAB_SIZES[tokenizer] - 1):
@@ -66,7 +66,7 @@ def end_ids(tokenizer: str, added: AddedTokens) -> list[int]:
 
 
 def extended(tokenizer: Tokenizer, added: AddedTokens) -> Tokenizer:
-    """One in which each added token's text stands for it."""
+    """The tokenizer with the added tokens."""
     tokenizer = replace(tokenizer, other_ends=tuple(end_ids(tokenizer.name, added)))
     ids = added_ids(tokenizer.name, added)
     if not ids:
@@ -74,18 +74,18 @@ def extended(tokenizer: Tokenizer, added: AddedTokens) -> Tokenizer:
 
     def pattern(token: dict[str, Any]) -> str:
         word = re.escape(token["content"])
-        word = rf"(?<!\w){word}(?!\w)" if token.get("single_word") else word
-        return (
-            (r"\s*" if token.get("lstrip") else "")
-            + f"({word})"
-            + (r"\s*" if token.get("rstrip") else "")
-        )
+        if token.get("single_word"):
+            word = rf"(?<!\w){word}(?!\w)"
+        before = r"\s*" if token.get("lstrip") else ""
+        after = r"\s*" if token.get("rstrip") else ""
+        return f"{before}({word}){after}"
 
     longest_first = sorted(added["tokens"], key=lambda token: -len(token["content"]))
     find = re.compile("|".join(map(pattern, longest_first))).finditer
 
     def encode(text: str) -> Tokens:
-        parts, position = [], 0
+        parts = []
+        position = 0
         for found in find(text):
             own = np.array([ids[found[found.lastindex or 0]]], np.uint16)
             parts += [tokenizer.encode(text[position : found.start()]), own]

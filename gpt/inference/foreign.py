@@ -23,9 +23,10 @@ from gpt.records.checkpoint import Manifest
 CONFIG_FILES = ("model.json", "config.json")
 TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
 PICKLED_FILES = ("pytorch_model.bin", "model.pth")
-EXPORT_KEY, EXPORT_FORMAT = "gptlab", 2
+EXPORT_KEY = "gptlab"
+EXPORT_FORMAT = 2
 
-# What a GPT-2 config may say, where it could also describe a model that ours is not.
+# The values that gptlab supports, for settings of transformers that it does not have itself.
 PLAIN_GPT2 = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
     "scale_attn_weights": (True,),
@@ -45,23 +46,24 @@ WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")
 
 
 def read_foreign(folder: Path, name: object) -> tuple[Header, Weights, bool]:
-    """Its weights are under our names. The flag says whether it has a file of the user's parts."""
-    path = next((folder / file for file in CONFIG_FILES if (folder / file).is_file()), None)
-    if (path := path or book.config_of_checkpoint(folder)) is None:
+    """Returns the header, the weights under our names, and whether it has a user's parts."""
+    path = _first_file(folder, CONFIG_FILES) or book.config_of_checkpoint(folder)
+    if path is None:
         raise UserError(
             f"{name} has no checkpoints, config.json or model.json. Name a run folder, a "
             "checkpoint folder or a model's folder. Merge an adapter into its model first."
         )
-    settings, weights = read_json(path), _read_weights(folder, name)
-    if EXPORT_KEY not in settings:
-        weights = {WRAPPERS.sub("", key): tensor for key, tensor in weights.items()}
+    settings = read_json(path)
+    weights = _read_weights(folder, name)
     try:
         if EXPORT_KEY in settings:
-            return *_from_export(settings, weights, path), bool(settings[EXPORT_KEY].get("parts"))
+            header, weights = _from_export(settings, weights, path)
+            return header, weights, bool(settings[EXPORT_KEY].get("parts"))
+        weights = {WRAPPERS.sub("", key): tensor for key, tensor in weights.items()}
         if settings.get("model_type") == "gpt2":
             config, weights = _from_gpt2(settings, weights, path)
         elif book.is_book(weights):
-            config, weights = _from_book(settings.get("cfg", settings), weights)
+            config, weights = book.read_book(settings.get("cfg", settings), weights)
         else:
             raise UserError(
                 f"{name} is a model of type {settings.get('model_type')}. gptlab reads GPT-2, the "
@@ -73,18 +75,17 @@ def read_foreign(folder: Path, name: object) -> tuple[Header, Weights, bool]:
 
 
 def was_trained_on(folder: Path) -> bool:
-    """transformers keeps an export's record when it saves other weights in its place."""
-    note, path = (
-        files.peek_json(folder / "config.json").get(EXPORT_KEY),
-        folder / "model.safetensors",
-    )
-    if not isinstance(note, dict):
+    """Whether this is an export whose weights have changed. transformers keeps our record then."""
+    record = files.peek_json(folder / "config.json").get(EXPORT_KEY)
+    if not isinstance(record, dict):
         return False
-    return not path.is_file() or note.get("sha256", {}).get(path.name) != files.checksum(path)
+    path = folder / "model.safetensors"
+    return not path.is_file() or record.get("sha256", {}).get(path.name) != files.checksum(path)
 
 
 def exported_run(folder: Path) -> Manifest | None:
-    run = files.peek_json(path := folder / "config.json").get(EXPORT_KEY, {}).get("run")
+    path = folder / "config.json"
+    run = files.peek_json(path).get(EXPORT_KEY, {}).get("run")
     if not run:
         return None
     read_stored(Config, run.get("config"), path)
@@ -96,15 +97,16 @@ def exported_run(folder: Path) -> Manifest | None:
 
 def _from_export(settings: dict[str, Any], weights: Weights, path: Path) -> tuple[Header, Weights]:
     header = parse_header(settings[EXPORT_KEY], path, EXPORT_FORMAT)
-    header.model = config = ModelConfig.model_validate(
-        dict(header.model) | _current_settings(settings, path)
-    )
-    if (layout := STOCK_LAYOUTS.get(settings["model_type"])) is None:
+    config = ModelConfig.model_validate(dict(header.model) | _current_settings(settings, path))
+    header.model = config
+    layout = STOCK_LAYOUTS.get(settings["model_type"])
+    if layout is None:
         return header, {k.removeprefix("model."): v for k, v in weights.items()}
 
-    # A stock class may have biases that the model lacks. They are zero unless it was trained on.
+    # transformers' class may have biases that the model lacks. They are zero until fine-tuning.
     biased = config.model_copy(update={"qkv_bias": True, "bias": True})
-    weights, own = layout.read(weights, biased), empty_model(config).state_dict()
+    weights = layout.read(weights, biased)
+    own = empty_model(config).state_dict()
     added = {name for name in weights if name.endswith(".bias") and name not in own}
     if any(weights[name].any() for name in added):
         return header.model_copy(update={"model": biased}), with_zero_biases(weights, "blocks.")
@@ -112,75 +114,54 @@ def _from_export(settings: dict[str, Any], weights: Weights, path: Path) -> tupl
 
 
 def _current_settings(settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    """transformers keeps our record when it resizes the vocabulary or is given another setting."""
+    """Our settings as transformers' config has them, which may have changed since an export."""
+    supported: dict[str, Any]
     if settings["model_type"] == "gpt2":
-        _check_plain(settings, PLAIN_GPT2, path)
-        return {ours: settings[theirs] for ours, theirs in SHAPE_KEYS.items() if theirs in settings}
-    if settings["model_type"] not in STOCK_LAYOUTS:
+        keys, supported = SHAPE_KEYS, PLAIN_GPT2
+    elif settings["model_type"] in STOCK_LAYOUTS:
+        keys, supported = LLAMA_KEYS, PLAIN_LLAMA
+        rotary = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+        settings = settings | rotary
+    else:
         return {key: settings[key] for key in ModelConfig.model_fields if key in settings}
-    settings = settings | (settings.get("rope_parameters") or settings.get("rope_scaling") or {})
-    _check_plain(settings, PLAIN_LLAMA, path)
-    return {ours: settings[theirs] for ours, theirs in LLAMA_KEYS.items() if theirs in settings}
-
-
-def _check_plain(settings: dict[str, Any], plain: dict[str, Any], path: Path) -> None:
-    for key, allowed in plain.items():
+    for key, allowed in supported.items():
         if settings.get(key, allowed[0]) not in allowed:
             raise UserError(
                 f"{path}: {key} is {settings[key]}, and gptlab has only {allowed[0]}. Use "
                 "transformers for this model."
             )
+    return {ours: settings[theirs] for ours, theirs in keys.items() if theirs in settings}
 
 
 def _from_gpt2(
     settings: dict[str, Any], weights: Weights, path: Path
 ) -> tuple[ModelConfig, Weights]:
-    _check_plain(settings, PLAIN_GPT2, path)
-    sizes = {ours: settings[theirs] for ours, theirs in SHAPE_KEYS.items() if theirs in settings}
-    fixed: dict[str, Any] = {
-        "tie_weights": True,
-        "qkv_bias": True,
-        "norm_type": "pytorch_layernorm",
-    }
-    if (hidden := settings.get("n_inner")) and hidden != 4 * (width := sizes.get("emb_dim", 768)):
-        fixed["feed_forward"] = {"name": "gelu", "expansion": hidden / width}
-    config = ModelConfig.model_validate(fixed | sizes)
+    values = {"tie_weights": True, "qkv_bias": True, "norm_type": "pytorch_layernorm"}
+    values |= _current_settings(settings, path)
+    hidden = settings.get("n_inner")
+    width: Any = values.get("emb_dim", 768)
+    if hidden and hidden != 4 * width:
+        values["feed_forward"] = {"name": "gelu", "expansion": hidden / width}
+    config = ModelConfig.model_validate(values)
+    untied = config.model_copy(update={"tie_weights": False})
     weights = {
         re.sub(r"^(?!transformer\.|lm_head\.)", "transformer.", key): tensor
         for key, tensor in weights.items()
         if not key.endswith((".attn.bias", ".attn.masked_bias"))  # causal masks
     }
-    return _settle_head(config, GPT2.read(weights, _untied(config)))
-
-
-def _from_book(settings: dict[str, Any], weights: Weights) -> tuple[ModelConfig, Weights]:
-    config, weights = book.read_book(settings, weights)
-    is_plain = (config.embedding, config.head) == ("table", "linear")
-    has_both = {"token_embedding.weight", "head.weight"} <= weights.keys()
-    is_tied = is_plain and (not has_both or settings.get("tie_weights") is True)
-    return _settle_head(config.model_copy(update={"tie_weights": is_tied}), weights)
-
-
-def _untied(config: ModelConfig) -> ModelConfig:
-    return config.model_copy(update={"tie_weights": False})
-
-
-def _settle_head(config: ModelConfig, weights: Weights) -> tuple[ModelConfig, Weights]:
-    """A tied matrix may have been saved under either name, or under both."""
-    if config.tie_weights and (head := weights.get("head.weight")) is not None:
-        if not torch.equal(head, weights.setdefault("token_embedding.weight", head)):
-            return _untied(config), weights
-        del weights["head.weight"]
-    return config, weights
+    weights = GPT2.read(weights, untied)
+    return book.tie_if_equal(untied, weights) if config.tie_weights else (config, weights)
 
 
 def _tokenizer_of(folder: Path, config: ModelConfig) -> str:
     if config.vocab_size == VOCAB_SIZES["bytes"]:
         return "bytes"
-    if path := next((folder / file for file in TOKENIZER_FILES if (folder / file).exists()), None):
+    path = _first_file(folder, TOKENIZER_FILES)
+    if path:
         ids = read_json(path)
-        ids = ids if path.name == "vocab.json" else ids.get("model", {}).get("vocab")
-        if isinstance(ids, dict):  # an export's also has words for its added and spare ids
+        if path.name == "tokenizer.json":
+            ids = ids.get("model", {}).get("vocab")
+        if isinstance(ids, dict):  # an export also has words for its added and spare ids
             ids = {word: number for word, number in ids.items() if number < VOCAB_SIZES["gpt2"]}
         if not gpt2_words(ids):
             raise UserError(
@@ -190,24 +171,30 @@ def _tokenizer_of(folder: Path, config: ModelConfig) -> str:
     return "gpt2"
 
 
+def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return files.parse_json(path.read_bytes())
     except ValueError as error:
-        raise UserError(f"{path} is not a JSON object ({first_line(error)}). Mend it.") from error
+        raise UserError(f"{path} is not a JSON object ({first_line(error)}). Fix it.") from error
 
 
 def _read_weights(folder: Path, name: object) -> Weights:
     for pattern in ("model.safetensors", "model-*-of-*.safetensors"):
-        if paths := list(folder.glob(pattern)):
+        paths = list(folder.glob(pattern))
+        if paths:
             return {key: tensor for path in paths for key, tensor in read_tensors(path)}
-    for path in (folder / file for file in PICKLED_FILES if (folder / file).is_file()):
+    pickled = _first_file(folder, PICKLED_FILES)
+    if pickled:
         try:
-            saved = torch.load(path, "cpu", weights_only=True)
+            saved = torch.load(pickled, "cpu", weights_only=True)
             return dict(saved.get("model_state_dict", saved))
         except (pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
             raise UserError(
-                f"{path} is damaged, or holds code as well as tensors. Save the model's "
+                f"{pickled} is damaged, or holds code as well as tensors. Save the model's "
                 "state_dict as model.safetensors."
             ) from error
     raise UserError(f"{name} has no weights. They belong in a file named model.safetensors.")

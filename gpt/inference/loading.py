@@ -1,5 +1,6 @@
-"""Open a MODEL, with its own copy of the user's parts, and check that it is what was saved."""
+"""Load a model with its own copy of the user's parts, and check that it gives the saved logits."""
 
+import math
 import shlex
 import sys
 from dataclasses import dataclass, field
@@ -53,11 +54,11 @@ class LoadedModel:
     tokenizer: str
     folder: Path
     manifest: Manifest | None = None
-    """Only for a checkpoint of ours."""
+    """Only a gptlab checkpoint has one."""
     code: Code = field(default_factory=Code)
     """The files that define its parts, where those are the user's."""
     exported_run: Manifest | None = None
-    """What an export says of its run, until it is trained on."""
+    """An export's record of its run. None once the export has been fine-tuned."""
     added_tokens: AddedTokens = field(default_factory=dict)
 
     @property
@@ -68,14 +69,15 @@ class LoadedModel:
     def planned_steps(self) -> int | None:
         if self.run is None:
             return None
-        train, length = self.run.config.train, self.run.config.model.context_length
-        return -(-int(train.tokens) // (train.batch_size * length))
+        config = self.run.config
+        tokens_per_step = config.train.batch_size * config.model.context_length
+        return math.ceil(int(config.train.tokens) / tokens_per_step)
 
     def text_tokenizer(self) -> Tokenizer:
         return extended(load_tokenizer(self.tokenizer), self.added_tokens)
 
     def run_report(self) -> RunReport | None:
-        """Where the run stands now, if this checkpoint still lies in its run's folder."""
+        """The run's latest report, if this checkpoint is still in its run's folder."""
         home = self.folder.resolve().parent
         if not self.manifest or home.name != "checkpoints":
             return None
@@ -95,7 +97,8 @@ def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
     folder = locate(str(name))
     manifest = None
     if (folder / MANIFEST_FILE).exists():
-        if problem := damage(folder, (WEIGHTS_FILE,)):
+        problem = damage(folder, (WEIGHTS_FILE,))
+        if problem:
             raise UserError(
                 f"{folder} is damaged: {problem}. Run its train command again to redo the missing "
                 "steps, or name an earlier checkpoint's folder."
@@ -103,7 +106,8 @@ def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
         manifest = read_manifest(folder)
 
     path = folder / WEIGHTS_FILE
-    if path.is_file() and (header := read_header(path)):
+    header = read_header(path) if path.is_file() else None
+    if header:
         weights = dict(read_tensors(path))
         kinds = manifest.code.own_kinds if manifest and manifest.code else []
         has_parts = any(kind in NETWORK_KINDS for kind in kinds)
@@ -114,30 +118,34 @@ def load_model(name: str | Path, *, trust_code: bool = False) -> LoadedModel:
     if not trust_code:
         check_trusted(code, name)
 
-    # Its own parts, and then the shipped ones, go before a notebook's of the same name.
+    # The model's own parts, and then the shipped ones, win over a notebook's of the same name.
     config = bind(header.model, NETWORK_KINDS, shipped_parts() | run_code(code), lambda key: name)
     model = assemble(config, header.seed, weights, name)
     is_changed = was_trained_on(folder)
     if not is_changed and not computes(model, header.outputs):
-        raise changed_code(name, folder, manifest, code)
+        raise _changed_code_error(name, folder, manifest, code)
     if manifest:
         added = manifest.start.added_tokens if manifest.start else {}
-        return LoadedModel(model, header.tokenizer, folder, manifest, code, None, added)
+        return LoadedModel(model, header.tokenizer, folder, manifest, code, added_tokens=added)
     added = read_added_tokens(folder, header.tokenizer, config)
     run = None if is_changed else exported_run(folder)
     return LoadedModel(model, header.tokenizer, folder, None, code, run, added)
 
 
 def checkpoint_code(folder: Path, manifest: Manifest) -> Code:
-    """Read, and not run."""
+    """Read a checkpoint's copy of the user's files, without running them."""
     paths = [folder / CODE_FOLDER / Path(name).name for name in manifest.config.imports]
-    if missing := next((path for path in paths if not path.is_file()), None):
-        raise UserError(f"{missing} is missing. Copy it there from the run's {CODE_FOLDER} folder.")
+    for path in paths:
+        if not path.is_file():
+            raise UserError(f"{path} is missing. Copy it from the run's {CODE_FOLDER} folder.")
     return read_code(paths, folder)
 
 
-def changed_code(name: object, folder: Path, manifest: Manifest | None, code: Code) -> UserError:
-    files, remedy = [], "Use the code that it was trained with."
+def _changed_code_error(
+    name: object, folder: Path, manifest: Manifest | None, code: Code
+) -> UserError:
+    files = []
+    remedy = "Use the code that it was trained with."
     if manifest and manifest.code:
         record = manifest.code
         kept = unzipped_package(folder / CODE_FOLDER / PACKAGE_FILE) or {}
@@ -164,11 +172,9 @@ def own_code_advice(home: Path, run: RunRecord, datasets: Path) -> str:
     dataset = datasets / next(iter(run.config.data.weights))
     # -P keeps a checkout in the working folder from being imported instead.
     words = [sys.executable, "-P", "-m", "gpt", "eval", str(home), str(dataset)]
-    if run.config.data.test:
-        words += [
-            f"--start={run.config.data.test.start}",
-            f"--tokens={run.config.data.test.tokens}",
-        ]
+    test = run.config.data.test
+    if test:
+        words += [f"--start={test.start}", f"--tokens={test.tokens}"]
     return (
         "If you trust the run, this evaluates it with its own copy of gptlab:\n"
         f"PYTHONPATH={shlex.quote(str(package))} {shlex.join(words)}"
@@ -176,16 +182,20 @@ def own_code_advice(home: Path, run: RunRecord, datasets: Path) -> str:
 
 
 def locate(name: str) -> Path:
-    check_name(path := Path(name))
+    """The folder that holds a model's weights. A Hub id is downloaded."""
+    path = Path(name)
+    check_name(path)
     if path.is_file():
         if path.name not in (WEIGHTS_FILE, *PICKLED_FILES):
             raise UserError(f"{name} is a file. Name the folder that holds the model.")
         return path.parent
     if path.is_dir():
         run = RunFolder(path)
-        if run.metrics_file.exists() and run.config_file.exists() and not run.checkpoints():
+        if run.checkpoints():
+            return _default_checkpoint(run)
+        if run.metrics_file.exists() and run.config_file.exists():
             raise UserError(f"The run in {name} has no checkpoint. Train it further first.")
-        return _result_of(run) if run.checkpoints() else latest_checkpoint(path) or path
+        return latest_checkpoint(path) or path
     if path.parent.name == "checkpoints" and path.parent.is_dir():
         run = RunFolder(path.parents[1])
         example = next(iter(run.checkpoints()), run.checkpoint(1))
@@ -203,9 +213,10 @@ def locate(name: str) -> Path:
     return _download(name)
 
 
-def _result_of(run: RunFolder) -> Path:
-    """The checkpoint that a run's folder stands for."""
-    report, newest = run.report(), run.checkpoints()[0]
+def _default_checkpoint(run: RunFolder) -> Path:
+    """The run's latest checkpoint or, if it diverged, the last one from before that."""
+    report = run.report()
+    newest = run.checkpoints()[0]
     if report and report.status == "completed":
         if newest in run.checkpoints(before=report.steps):
             raise UserError(
@@ -228,8 +239,9 @@ def _result_of(run: RunFolder) -> Path:
 
 
 def _divergence_in_metrics(run: RunFolder) -> int | None:
-    """For a run that was stopped or cut off before its verdict, or that is still going."""
-    history, since = run.metrics(), None
+    """The step at which the loss blew up, for a run whose report does not say so yet."""
+    history = run.metrics()
+    since = None
     for _, manifest in manifests(run):
         since = since or blown_up_since(history, manifest.config)
         if since and manifest.step >= since:

@@ -1,7 +1,7 @@
 """What has been measured of a model since it was trained, kept for reports and cards.
 
-A finished run's scores are in its report. This machine's cache has those of any model, by what the
-model computes.
+A finished run's scores are in its report. This machine's cache has those of any model, under a
+checksum of its weights, config and code.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ class Measurements(BaseModel):
 
 
 def test_key(run: RunRecord, start: int, tokens: int, precision: str) -> str:
-    """For a slice of the run's validation file, at its context length."""
+    """Identifies a test: a slice of the run's validation file, a context length and a precision."""
     file = run.checksums.get("validation") or run.fingerprints["validation"]
     return f"{file} {start} {tokens} {run.config.model.context_length} {precision}"
 
@@ -39,7 +39,8 @@ class MeasurementCache:
     """A model's entry in this machine's cache. Finding it takes one pass over the weights."""
 
     def __init__(self, loaded: LoadedModel) -> None:
-        self.loaded, self.folder = loaded, files.cache_folder() / "measurements"
+        self.loaded = loaded
+        self.folder = files.cache_folder() / "measurements"
 
     @cached_property
     def path(self) -> Path:
@@ -49,7 +50,7 @@ class MeasurementCache:
         return self.folder / key
 
     def read(self) -> Measurements:
-        if self.folder.exists():  # else, spare the checksum
+        if self.folder.exists():  # without a cache, there is no need to compute the checksum
             with suppress(ValueError):
                 return Measurements.model_validate(files.peek_json(self.path))
         return Measurements()
@@ -68,7 +69,8 @@ class MeasurementCache:
 
 def remember_scores(loaded: LoadedModel, scores: list[Score]) -> None:
     MeasurementCache(loaded).add(Measurements(scores=scores))
-    if (report := loaded.report()) and report.status == "completed":
+    report = loaded.report()
+    if report and report.status == "completed":
         try:
             _add_to_report(RunFolder(loaded.folder.resolve().parents[1]), scores)
         except UserError as error:
@@ -77,10 +79,13 @@ def remember_scores(loaded: LoadedModel, scores: list[Score]) -> None:
 
 def _add_to_report(run: RunFolder, scores: list[Score]) -> None:
     with files.lock(run.lock_file, if_taken="It is training. Score it again once it has ended."):
-        if not (report := run.report()):
+        report = run.report()
+        if not report:
             return
-        report.benchmarks, report.format = merged(report.benchmarks, scores), FORMAT_VERSION
+        report.benchmarks = merged(report.benchmarks, scores)
+        report.format = FORMAT_VERSION
         files.write_whole(run.report_file, report.model_dump_json(indent=2) + "\n")
-        if not (page := markdown.read_if_ours(run.page_file, LAST_LINE)):
+        page = markdown.read_if_ours(run.page_file, LAST_LINE)
+        if not page:
             raise UserError(f"{run.page_file} is edited or gone, so only report.json has them.")
         run.write_page(report, markdown.pictures(page))

@@ -51,9 +51,11 @@ def generate(
     cached: bool = True,
     is_text: Tensor | None = None,
 ) -> Iterator[int]:
-    """Only ids that `is_text` marks are drawn. Left out, those are all up to the end of text."""
-    is_text = torch.ones(end_of_text + 1, dtype=torch.bool) if is_text is None else is_text
-    window, device = model.config.context_length, model.device
+    """Only the ids that `is_text` marks are drawn. By default, all ids up to `end_of_text` are."""
+    if is_text is None:
+        is_text = torch.ones(end_of_text + 1, dtype=torch.bool)
+    window = model.config.context_length
+    device = model.device
     rng = torch.Generator().manual_seed(how.seed)
     ids = list(prompt)
     cache = KVCache()
@@ -61,11 +63,9 @@ def generate(
         # Once the window slides, every token has a new position and the cache is of no use.
         if len(ids) > window:
             cache = KVCache()
-        unread = ids[-window:][cache.get_seq_length() :]
+        unread = torch.tensor([ids[-window:][cache.get_seq_length() :]], device=device)
         with seeded(how.seed, len(ids), device=device):
-            features = model.features(
-                torch.tensor([unread], device=device), cache if cached else None
-            )
+            features = model.features(unread, cache if cached else None)
             logits = model.logits(features[:, -1:] if cached else features)[0, -1]
         logits = logits[: len(is_text)].cpu()
         token = choose(logits.masked_fill(~is_text[: len(logits)], -torch.inf), how, rng)
@@ -84,7 +84,7 @@ def choose(logits: Tensor, how: Sampling, rng: torch.Generator) -> int:
     if how.top_k or how.top_p < 1:
         logits, ids = logits.topk(min(how.top_k or len(logits), len(logits)))
     cumulative = ((logits - logits.max()).double() / how.temperature).softmax(0).cumsum(0)
-    # The fewest tokens that reach top_p between them.
+    # Keep the fewest tokens whose probabilities add up to top_p.
     last = min(int(torch.searchsorted(cumulative, how.top_p)), len(logits) - 1)
     draw = torch.rand((), dtype=torch.float64, generator=rng) * cumulative[last]
     return int(ids[torch.searchsorted(cumulative, draw)])

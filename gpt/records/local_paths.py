@@ -61,7 +61,7 @@ def shortened(path: str) -> str:
 
 
 def distinct_name(path: str) -> str:
-    """Shortened, and yet not the same for two files of one name."""
+    """The shortened path with a hash, which tells apart two files of the same name."""
     return f"{shortened(path)} ({hashlib.sha256(path.encode()).hexdigest()[:6]})"
 
 
