@@ -9,8 +9,8 @@ import torch
 from gpt.config import ModelConfig
 from gpt.config.choice import NETWORK_KINDS, PART_KEYS, Choice, chosen
 from gpt.errors import UserError
+from gpt.model.embeddings import LowRankEmbedding, LowRankHead
 from gpt.model.layouts import GPT2, LLAMA, SHAPE_KEYS, Weights, gpt2_settings, with_zero_biases
-from gpt.model.low_rank import LowRankEmbedding, LowRankHead
 from gpt.model.registry import factory_of, is_ours
 from gpt.model.transformer import GPT
 from gpt.parts.checks.traits import is_incremental
@@ -86,7 +86,7 @@ def simplified(model: GPT) -> tuple[ModelConfig, Weights]:
             weights[f"{name}.weight"] = part.full_weight()
             changes[key] = Choice(plain)
     norm = model.config.norm_type
-    if norm == Choice("group_norm", {"groups": 1}) and is_ours("norm", norm):
+    if norm == "group_norm" and norm.options == {"groups": 1} and is_ours("norm", norm):
         changes["norm_type"] = Choice("pytorch_layernorm")
     return model.config.model_copy(update=changes), weights
 
