@@ -3,7 +3,6 @@ import shutil
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,7 +15,7 @@ from gpt.data.builtin import write_fixed
 from gpt.data.tokenizer import load_tokenizer
 from gpt.model.registry import USERS_PARTS
 from gpt.records import charts
-from gpt.study import launch
+from gpt.study.launch import LocalLauncher
 from gpt.training.devices.cpu import STUDY_MODE
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, children start half as fast
@@ -87,27 +86,24 @@ def stranger(tmp_path, monkeypatch):
 
 @pytest.fixture
 def started(monkeypatch):
-    """A study's runs train in this process. Returns their names."""
-    names, start = [], launch.Launcher._start
+    """A study's runs train in this process, except "crash, seed 2". Returns their names."""
+    names = []
 
-    class Finished:
-        def __init__(self, command, env, **_):
-            mode = {name: value for name, value in env.items() if name == STUDY_MODE}
-            if names[-1] != "crash, seed 2":
-                with mock.patch.dict(os.environ, mode):
-                    gptlab(*command[command.index("train") :])
-
-        def poll(self):
-            return 0
-
-        def communicate(self): ...
-
-    def in_process(self, trial, place):
+    def start(launcher, trial, arguments):
         names.append(trial.name)
-        return start(self, trial, place)
+        launcher.free_slots.pop()
+        trial.log_file.write_text("")
+        mode = {name: value for name, value in launcher.environment.items() if name == STUDY_MODE}
+        if trial.name != "crash, seed 2":
+            with mock.patch.dict(os.environ, mode):
+                gptlab(*arguments)
 
-    monkeypatch.setattr(launch, "subprocess", SimpleNamespace(Popen=Finished, PIPE=None))
-    monkeypatch.setattr(launch.Launcher, "_start", in_process)
+    def poll(launcher, trial):
+        launcher.free_slots.append({})
+        return 0
+
+    monkeypatch.setattr(LocalLauncher, "start", start)
+    monkeypatch.setattr(LocalLauncher, "poll", poll)
     return names
 
 

@@ -1,1 +1,4 @@
-"""Arms times seeds: design a study, run it, and say what it shows."""
+"""Studies: train each arm with several seeds, and find out which differences are more than noise.
+
+Start at run.py. procedure.py decides what to run next, and contrast.py gives the verdicts.
+"""

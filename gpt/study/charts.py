@@ -1,5 +1,6 @@
 """Pictures of a study's differences: at one rung, and against compute."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ from gpt.console import printable
 from gpt.records.charts import colour, figure
 from gpt.study.results import RungResult, StudyResult
 
-DIFFERENCES_FILE, LADDER_FILE = "differences.png", "ladder.png"
+DIFFERENCES_FILE = "differences.png"
+LADDER_FILE = "ladder.png"
 
 
 def draw_differences(out: Path, rung: RungResult, result: StudyResult) -> dict[str, str]:
@@ -27,7 +29,8 @@ def draw_differences(out: Path, rung: RungResult, result: StudyResult) -> dict[s
         axes.axvspan(-result.margin, result.margin, color="0.9", lw=0)
         axes.axvline(0, c="0.4", lw=0.8)
         for row, name in enumerate(names):
-            arm, shade = rung.arms[name], colour(list(rung.arms).index(name))
+            arm = rung.arms[name]
+            shade = colour(list(rung.arms).index(name))
             pairs = [(run.test_loss, baseline[run.seed]) for run in arm.runs]
             points = [a - b for a, b in pairs if a is not None and b is not None]
             if arm.difference is not None:
@@ -53,17 +56,17 @@ def draw_ladder(out: Path, result: StudyResult) -> dict[str, str]:
         return {}
     count = len(result.trends)
     columns = 2 if count == 4 else min(count, 3)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     with figure(out / LADDER_FILE, 1 + 3.6 * columns, 0.6 + 2.7 * rows, with_svg=True) as canvas:
         canvas.supxlabel("FLOPs of a run", size="medium")
         canvas.supylabel(_difference_label(result, "\n"), size="medium", ma="center")
         for number, (name, trend) in enumerate(result.trends.items(), 1):
             axes = canvas.add_subplot(rows, columns, number, title=f"{printable(name)}: {trend}")
-            _draw_climb(axes, name, result)
+            _draw_trend(axes, name, result)
     return {LADDER_FILE: "Differences against compute"}
 
 
-def _draw_climb(axes: Axes, name: str, result: StudyResult) -> None:
+def _draw_trend(axes: Axes, name: str, result: StudyResult) -> None:
     shade = colour(list(result.arms).index(name))
     flops = [rung.flops or 1 for rung in result.rungs.values()]
     arms = [rung.arms[name] for rung in result.rungs.values()]

@@ -13,11 +13,11 @@ from gpt.training.devices.cpu import CpuMode
 
 
 def study_mode(store: TrialStore, cores: int) -> CpuMode:
-    """What `auto` means for its runs on a CPU. Once it has begun, it keeps to that.
+    """What `auto` means for the study's runs on a CPU. Its first runs decide for the later ones.
 
     `cores` are those that one run gets.
     """
-    folders = [trial.folder for trial in store.known_trials]
+    folders = [trial.folder for trial in store.outcomes]
     records = [folder.report() or newest_manifest(folder) for folder in folders]
     begun = [record for record in records if record]
 
@@ -34,7 +34,7 @@ def study_mode(store: TrialStore, cores: int) -> CpuMode:
 
 
 def _fastest_precision(study: Study) -> str:
-    precision = cpu.fastest_precision(Schedule.of(cell.config) for cell in study.cells)
+    precision = cpu.fastest_precision(Schedule.of(variant.config) for variant in study.variants)
     obstacle = _obstacle(study) if precision == "bf16" else None
     if obstacle:
         say(f"The study runs in fp32, which is slower: {obstacle}.")
@@ -51,19 +51,19 @@ def _check_bf16_still_works(study: Study) -> None:
 
 
 def _obstacle(study: Study) -> str | None:
-    for cell in study.cells:
-        obstacle = cell.config.train.precision == "auto" and bf16_obstacle(cell.config.model)
+    for variant in study.variants:
+        obstacle = variant.config.train.precision == "auto" and bf16_obstacle(variant.config.model)
         if obstacle:
-            return f"in arm {cell.name}, {obstacle}"
+            return f"in arm {variant.name}, {obstacle}"
     return None
 
 
 def _compiling_pays(study: Study, cores: int) -> bool:
-    """Over the runs that are sure to be needed. Those of one arm share their kernels."""
+    """Counts only the runs that are sure to be needed. An arm's runs share compiled kernels."""
     saved = 0.0
     for rung in study.rungs.values():
-        for cells in rung.values():
-            tuning_runs = len(cells) * study.file.grid_seeds if len(cells) > 1 else 0
+        for variants in rung.values():
+            tuning_runs = len(variants) * study.file.grid_seeds if len(variants) > 1 else 0
             runs = tuning_runs + study.looks.first
-            saved += cpu.seconds_saved_by_compiling(Schedule.of(cells[0].config), cores, runs)
+            saved += cpu.seconds_saved_by_compiling(Schedule.of(variants[0].config), cores, runs)
     return saved > 0

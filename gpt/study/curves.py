@@ -26,9 +26,10 @@ Line = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Its x values, and a row of losses for each run."""
 
 
-def counted_history(folder: RunFolder) -> list[StepMetrics]:
-    """With the tokens of the run's ancestors added to its own."""
-    history, report = folder.metrics(), folder.latest_report()
+def history_with_parents(folder: RunFolder) -> list[StepMetrics]:
+    """The run's metrics, with token counts that include those of its parents."""
+    history = folder.metrics()
+    report = folder.latest_report()
     for metrics in history:
         metrics.tokens += report.tokens_before if report else 0
     return history
@@ -71,7 +72,8 @@ def _draw(axes: Axes, lines: dict[str, Line | None]) -> None:
     for index, (label, line) in enumerate(lines.items()):
         if line is None or not len(line[0]):
             continue
-        (x, losses), shade = line, colour(index)
+        x, losses = line
+        shade = colour(index)
         style = ("o" if len(x) < 30 else "") + DASHES[index % len(DASHES)]
         axes.plot(x, losses.mean(0), style, c=shade, lw=1.3, ms=4, mfc="none", gid=label)
         if len(x) > 1:
@@ -80,8 +82,9 @@ def _draw(axes: Axes, lines: dict[str, Line | None]) -> None:
             axes.vlines(x, losses.min(), losses.max(), shade, alpha=0.4)
         if np.isfinite(losses).all() and losses[:, -1].mean() <= losses[:, 0].mean():
             levels += [losses.min(), losses[:, len(x) // 12].max()]
-    # The first steps' fall, or a blow-up, would flatten everything else.
-    if levels and (margin := 0.05 * (max(levels) - min(levels))):
+    # Leave the first steps and any blow-up out of view, or they would flatten everything else.
+    if len(set(levels)) > 1:
+        margin = 0.05 * (max(levels) - min(levels))
         axes.set_ylim(min(levels) - margin, max(levels) + margin)
 
 
@@ -89,6 +92,5 @@ def _smoothed(histories: list[list[StepMetrics]], key: str) -> NDArray[np.float6
     """For each run, the means over equal stretches of the steps that all of them took."""
     steps = min(map(len, histories))
     values = np.array([[getattr(m, key) for m in history[:steps]] for history in histories], float)
-    return np.stack(
-        [part.mean(1) for part in np.array_split(values, min(steps, CURVE_POINTS), 1)], 1
-    )
+    parts = np.array_split(values, min(steps, CURVE_POINTS), axis=1)
+    return np.stack([part.mean(1) for part in parts], axis=1)

@@ -14,9 +14,9 @@ from gpt.study.trials import Trial, Variant
 PATH_KEYS = ("data.dataset", "data.test_sets", "train.init_from")
 
 
-def arm_settings(cell: Variant, baseline: Variant | None) -> dict[str, Any]:
-    """Those that are not the baseline's, or without one, not the defaults."""
-    ours = _settings(cell.config) | _sources(cell)
+def arm_settings(variant: Variant, baseline: Variant | None) -> dict[str, Any]:
+    """The settings that differ from the baseline's. For the baseline, from gptlab's defaults."""
+    ours = _settings(variant.config) | _sources(variant)
     theirs = _settings(baseline.config) | _sources(baseline) if baseline else _settings(Config())
     differing = {key: value for key, value in ours.items() if theirs.get(key, ...) != value}
     return {key: shown(key, value) for key, value in differing.items()}
@@ -39,10 +39,10 @@ def _settings(config: Config) -> dict[str, Any]:
     return {shown_key(key): value for key, value in settings.items()}
 
 
-def _sources(cell: Variant) -> dict[str, str]:
-    sources = dict(cell.recipe.code.checksums)
-    if cell.recipe.start:
-        sources["starting weights"] = cell.recipe.start.sha256
+def _sources(variant: Variant) -> dict[str, str]:
+    sources = dict(variant.spec.code.checksums)
+    if variant.spec.start:
+        sources["starting weights"] = variant.spec.start.sha256
     return {name: f"SHA-256 {checksum[:12]}" for name, checksum in sources.items()}
 
 
@@ -50,12 +50,15 @@ def describe_setup(
     trial: Trial, own: RunReport | None, reports: list[RunReport], test_set: str | None
 ) -> dict[str, str]:
     """`trial` is one of the baseline's, `own` its report, and `reports` are those of all arms."""
-    config, plan = trial.cell.config, Schedule.of(trial.cell.config)
-    model, dataset = config.model, shown("data.dataset", config.model_dump()["data"]["dataset"])
+    config = trial.variant.config
+    model = config.model
+    schedule = Schedule.of(config)
+    dataset = shown("data.dataset", config.model_dump()["data"]["dataset"])
     setup = {
-        "Model": f"{plan.parameters:,} parameters: depth {model.n_layers}, width "
+        "Model": f"{schedule.parameters:,} parameters: depth {model.n_layers}, width "
         f"{model.emb_dim}, {model.n_heads} heads, a context of {model.context_length:,}",
-        "Budget": f"{plan.tokens:,} tokens in {plan.steps:,} steps, {plan.flops:.2g} FLOPs a run",
+        "Budget": f"{schedule.tokens:,} tokens in {schedule.steps:,} steps, "
+        f"{schedule.flops:.2g} FLOPs a run",
         "Data": f"{dataset}, by the {config.data.tokenizer} tokenizer",
     }
     if own:

@@ -1,5 +1,6 @@
-"""From a study's file to the cells of every arm at every rung."""
+"""Turn a study's file into the variants of every arm at every rung."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,16 +13,16 @@ from gpt.optim.schedule import Schedule
 from gpt.records.local_paths import shown_key
 from gpt.study.definitions import shown
 from gpt.study.file import CONTROL, StudyFile, read_study_file
-from gpt.study.grid import LIST_KEYS, MAX_RUNS, TEST_SETS_KEY, Grid, meaning
+from gpt.study.grid import LIST_KEYS, MAX_RUNS, TEST_SETS_KEY, TOO_MANY_RUNS, Grid
 from gpt.study.results import read_result
-from gpt.study.sequential import InterimAnalyses
-from gpt.study.trials import Trial, Variant
+from gpt.study.statistics import InterimAnalyses
+from gpt.study.trials import Trial, Variant, normalized
 from gpt.training.spec import Resolver
 
 Rung = dict[str, list[Variant]]
-"""By arm, the points that its grid lists."""
+"""For each arm, the points that its grid lists."""
 Spellings = dict[tuple[str, object], Any]
-"""By key and value, how the study's folders spell a tuned value: 8e-3, or else 0.008."""
+"""How existing run folders spell each tuned key's value, such as 8e-3 for 0.008."""
 
 SHARED_BUDGET = "The baseline's budget"
 
@@ -37,49 +38,48 @@ class Study:
     out: Path
     resolver: Resolver
     spellings: Spellings
-    _moved: dict[tuple[Variant, str, str], Variant | None] = field(default_factory=dict)
+    _added: dict[tuple[Variant, str, str], Variant | None] = field(default_factory=dict)
 
     @property
-    def cells(self) -> list[Variant]:
-        return [cell for rung in self.rungs.values() for cells in rung.values() for cell in cells]
+    def variants(self) -> list[Variant]:
+        return [v for rung in self.rungs.values() for grid in rung.values() for v in grid]
 
     @property
-    def moved_cells(self) -> list[Variant]:
-        """Those that grids have been extended by, or might have been."""
-        return list(filter(None, self._moved.values()))
+    def added_variants(self) -> list[Variant]:
+        """Every variant that `with_value` has made for extending a grid."""
+        return [variant for variant in self._added.values() if variant]
 
-    def trials(self, cell: Variant, count: int | None = None) -> list[Trial]:
-        """With the first `count` of the seeds that are tested, or all."""
-        return [Trial(cell, seed, self.out) for seed in self.file.seeds[:count]]
+    def trials(self, variant: Variant, count: int | None = None) -> list[Trial]:
+        """One for each of the first `count` tested seeds, or for all of them."""
+        return [Trial(variant, seed, self.out) for seed in self.file.seeds[:count]]
 
-    def tuning_trials(self, cell: Variant) -> list[Trial]:
-        return [Trial(cell, seed, self.out) for seed in self.file.tuning_seeds]
+    def tuning_trials(self, variant: Variant) -> list[Trial]:
+        return [Trial(variant, seed, self.out) for seed in self.file.tuning_seeds]
 
-    def moved(self, cell: Variant, key: str, value: str) -> Variant | None:
-        """The cell with another value for a tuned key, if that is a valid one."""
-        if (cell, key, value) not in self._moved:
-            last = max(i for i, setting in enumerate(cell.settings) if setting.key == key)
-            settings = list(cell.settings)
+    def with_value(self, variant: Variant, key: str, value: str) -> Variant | None:
+        """The variant with another value for a tuned key, or None if that value is invalid."""
+        if (variant, key, value) not in self._added:
+            settings = list(variant.settings)
+            last = max(i for i, setting in enumerate(settings) if setting.key == key)
             settings[last] = settings[last]._replace(value=value)
+            tuned = _respelt(variant.tuned | {key: value}, self.spellings)
             try:
-                recipe = self.resolver.resolve(settings)
-                tuned = _respelt(cell.tuned | {key: value}, self.spellings)
-                new = replace(cell, tuned=tuned, settings=settings, recipe=recipe)
+                spec = self.resolver.resolve(settings)
+                new = replace(variant, tuned=tuned, settings=settings, spec=spec)
             except UserError:
                 new = None
-            self._moved[cell, key, value] = new
-        return self._moved[cell, key, value]
+            self._added[variant, key, value] = new
+        return self._added[variant, key, value]
 
 
 def load_study(
     name: str, out: Path, overrides: Iterable[Setting] = (), *, trust_code: bool = False
 ) -> Study:
-    path, overrides = find(name, among=STUDIES), list(overrides)
+    path = find(name, among=STUDIES)
     file, looks = read_study_file(path)
-    arms, ladder = (
-        {n: flatten(keys or {}, f"{path}, {kind} {n}", path.parent) for n, keys in named.items()}
-        for kind, named in (("arm", file.arms), ("rung", file.ladder or {"": None}))
-    )
+    overrides = list(overrides)
+    arms = _named_settings(file.arms, "arm", path)
+    ladder = _named_settings(file.ladder or {"": None}, "rung", path)
     if file.control:
         arms[CONTROL] = [*arms[file.baseline], Setting("train.nudge", True, str(path))]
     shared = [
@@ -87,86 +87,88 @@ def load_study(
         *flatten(file.set or {}, str(path), path.parent),
         *flatten(file.grid or {}, f"{path}, grid"),
     ]
-    of_arms, of_rungs = ([s for own in named.values() for s in own] for named in (arms, ladder))
-    _refuse_seed([*shared, *of_arms, *of_rungs, *overrides])
-    _refuse_overruled(overrides, [*of_arms, *of_rungs])
-    _refuse_overruled(*([s for s in own if not _is_list(s)] for own in (of_rungs, of_arms)))
+    of_arms = [setting for own in arms.values() for setting in own]
+    of_rungs = [setting for own in ladder.values() for setting in own]
+    _refuse_seed(shared + of_arms + of_rungs + overrides)
+    _refuse_conflicts(overrides, of_arms + of_rungs)
+    _refuse_conflicts(
+        [s for s in of_rungs if not _is_list(s)], [s for s in of_arms if not _is_list(s)]
+    )
 
-    if (tested := len(ladder) * len(arms) * looks.last) > MAX_RUNS:
-        raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
-    most_points = max(1, (MAX_RUNS - tested) // (len(ladder) * len(arms) * file.grid_seeds))
-    grid = Grid(Resolver(trust_code), most_points)
+    grids = len(ladder) * len(arms)
+    spare_runs = MAX_RUNS - grids * looks.last
+    if spare_runs < 0:
+        raise UserError(TOO_MANY_RUNS)
+    grid = Grid(Resolver(trust_code), max_points=max(1, spare_runs // (grids * file.grid_seeds)))
     spellings = _earlier_spellings(out)
-    rungs = {
-        rung: _rung(rung, [*shared, *own, *overrides], arms, file, path, grid, spellings)
-        for rung, own in ladder.items()
-    }
-    grid.refuse_unused([*shared, *of_rungs, *overrides])
-    compute = {Schedule.of(rung[file.baseline][0].config).flops: n for n, rung in rungs.items()}
-    if len(compute) < len(rungs):
+
+    def variants(rung: str, arm: str, common: list[Setting], own: list[Setting]) -> list[Variant]:
+        return [
+            Variant(rung, arm, _respelt(tuned, spellings), chosen, spec, _budget_warning(chosen))
+            for tuned, chosen, spec in grid.points(*_arm_layers(file, path, common, own))
+        ]
+
+    rungs: dict[str, Rung] = {}
+    for rung, rung_settings in ladder.items():
+        common = shared + rung_settings + overrides
+        # A budget can depend on the model's size or an arm's base, so all arms get the baseline's.
+        budgets = [setting for setting in common if setting.key == "train.tokens"]
+        if not budgets or not _is_list(budgets[-1]):
+            own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
+            baseline = variants(rung, file.baseline, common, own)[0]
+            budget = Schedule.of(baseline.config).budget
+            common.append(Setting("train.tokens", budget, SHARED_BUDGET))
+        rungs[rung] = {arm: variants(rung, arm, common, own) for arm, own in arms.items()}
+    grid.refuse_unused(shared + of_rungs + overrides)
+
+    flops = {n: Schedule.of(rung[file.baseline][0].config).flops for n, rung in rungs.items()}
+    if len(set(flops.values())) < len(rungs):
         raise UserError(
             f"{path}: two rungs take the same compute. Give each its own size or budget."
         )
-    order = [compute[flops] for flops in sorted(compute)]
+    rungs = dict(sorted(rungs.items(), key=lambda item: flops[item[0]]))
     given = {shown_key(s.key): str(shown(s.key, s.value)) for s in overrides if s.key != "imports"}
-    return Study(
-        path.stem, file, looks, {n: rungs[n] for n in order}, given, out, grid.resolver, spellings
-    )
+    return Study(path.stem, file, looks, rungs, given, out, grid.resolver, spellings)
 
 
-def _rung(
-    rung: str,
-    shared: list[Setting],
-    arms: dict[str, list[Setting]],
-    file: StudyFile,
-    path: Path,
-    grid: Grid,
-    spellings: Spellings,
-) -> Rung:
-    def cells(arm: str, shared: list[Setting], own: list[Setting]) -> list[Variant]:
-        names = [file.base, *(str(s.value) for s in [*shared, *own] if s.key == "extends")]
-        base = file_settings(find(names[-1], named_in=path))
-        shared, own = ([s for s in some if s.key != "extends"] for some in (shared, own))
-        if file.test_set:
-            listed = [s for s in [*base, *shared, *own] if s.key == TEST_SETS_KEY]
-            names = [*dict.fromkeys([*build_config(listed).data.test_sets, file.test_set])]
-            own = [*own, Setting(TEST_SETS_KEY, names, str(path))]
-        return [
-            Variant(
-                rung, arm, _respelt(tuned, spellings), settings, recipe, _overruled_budget(settings)
-            )
-            for tuned, settings, recipe in grid.points(base, shared, own)
-        ]
+def _named_settings(named: dict[str, Any], kind: str, path: Path) -> dict[str, list[Setting]]:
+    return {n: flatten(keys or {}, f"{path}, {kind} {n}", path.parent) for n, keys in named.items()}
 
-    # A budget can depend on the model's size or on an arm's base, so the baseline's goes for all.
-    budgets = [setting for setting in shared if setting.key == "train.tokens"]
-    if not budgets or not _is_list(budgets[-1]):
-        own = [setting for setting in arms[file.baseline] if setting.key != "train.tokens"]
-        budget = Schedule.of(cells(file.baseline, shared, own)[0].config).budget
-        shared = [*shared, Setting("train.tokens", budget, SHARED_BUDGET)]
-    return {arm: cells(arm, shared, own) for arm, own in arms.items()}
+
+def _arm_layers(
+    file: StudyFile, path: Path, common: list[Setting], own: list[Setting]
+) -> tuple[list[Setting], list[Setting], list[Setting]]:
+    """The settings of an arm's base config, those common to all arms, and its own."""
+    bases = [file.base, *(str(s.value) for s in common + own if s.key == "extends")]
+    base = file_settings(find(bases[-1], named_in=path))
+    common = [setting for setting in common if setting.key != "extends"]
+    own = [setting for setting in own if setting.key != "extends"]
+    if file.test_set:
+        listed = build_config([s for s in [*base, *common, *own] if s.key == TEST_SETS_KEY])
+        names = list(dict.fromkeys([*listed.data.test_sets, file.test_set]))
+        own.append(Setting(TEST_SETS_KEY, names, str(path)))
+    return base, common, own
 
 
 def _earlier_spellings(out: Path) -> Spellings:
-    rungs = earlier.all_rungs.values() if (earlier := read_result(out)) else ()
-    points = (point for rung in rungs for arm in rung.arms.values() for point in arm.grid)
-    return {(key, meaning(text)): text for point in points for key, text in point.settings.items()}
+    earlier = read_result(out)
+    points = earlier.grid_points if earlier else []
+    return {(key, normalized(text)): text for p in points for key, text in p.settings.items()}
 
 
 def _respelt(tuned: dict[str, Any], spellings: Spellings) -> dict[str, Any]:
-    return {key: spellings.get((key, meaning(text)), text) for key, text in tuned.items()}
+    return {key: spellings.get((key, normalized(text)), text) for key, text in tuned.items()}
 
 
-def _overruled_budget(settings: list[Setting]) -> str | None:
-    """A remark for an arm that extends a config with a budget of its own."""
-    *_, own, last = [None, None, *(s for s in settings if s.key == "train.tokens")]
-    if own and last and last.origin == SHARED_BUDGET:
-        budget = build_config([own]).train.tokens
-        if budget not in (last.value, "chinchilla"):
-            return (
-                f"it has the baseline's budget, not its config's {budget:,}. Set its train.tokens"
-            )
-    return None
+def _budget_warning(settings: list[Setting]) -> str | None:
+    """Warn an arm that extends a config whose own budget is replaced by the baseline's."""
+    budgets = [setting for setting in settings if setting.key == "train.tokens"]
+    if len(budgets) < 2 or budgets[-1].origin != SHARED_BUDGET:
+        return None
+    own = build_config([budgets[-2]]).train.tokens
+    if own in (budgets[-1].value, "chinchilla"):
+        return None
+    return f"it has the baseline's budget, not its config's {own:,}. Set its train.tokens"
 
 
 def _is_list(setting: Setting) -> bool:
@@ -182,16 +184,14 @@ def _refuse_seed(settings: list[Setting]) -> None:
             )
 
 
-def _refuse_overruled(general: list[Setting], particular: list[Setting]) -> None:
-    """Whichever of two such values won, the other's author would not get what they asked for."""
-
-    def clash(one: Setting, other: Setting) -> bool:
+def _refuse_conflicts(general: list[Setting], particular: list[Setting]) -> None:
+    """Refuse a key that both lists set, as one of its values would be ignored."""
+    for one, other in itertools.product(general, particular):
         if names_a_part(one) and names_a_part(other):
-            return part_key(one.key) == part_key(other.key)
-        return one.key == other.key != "imports"
-
-    for one in general:
-        if other := next((other for other in particular if clash(one, other)), None):
+            is_same = part_key(one.key) == part_key(other.key)
+        else:
+            is_same = one.key == other.key != "imports"
+        if is_same:
             raise UserError(
                 f"{one.origin} sets {one.key}, and so does {other.origin}. Keep one of the two, "
                 "if need be in a copy of the study."

@@ -1,4 +1,4 @@
-"""A study's file: its keys, and what is wrong with it by itself."""
+"""A study's YAML file: its keys, and the checks that need nothing but the file."""
 
 from itertools import count, islice
 from pathlib import Path
@@ -10,18 +10,18 @@ from gpt.config.loading import complaint
 from gpt.config.values import Count, Name, Positive, Section, Whole
 from gpt.config.yaml_file import read_yaml
 from gpt.errors import UserError, suggest
-from gpt.study.sequential import InterimAnalyses
+from gpt.study.statistics import InterimAnalyses
 
 CONTROL = "rounding-control"
 FIRST_TUNING_SEED = 1001
-MOST_LOOKS = 200
+MAX_LOOKS = 200
 
 Settings = dict[str, Any] | None
 
 
 class SeedRange(Section):
     min: Annotated[Count, Field(ge=2)] = 3
-    max: Annotated[Count, Field(le=MOST_LOOKS)]
+    max: Annotated[Count, Field(le=MAX_LOOKS)]
 
 
 class StudyFile(Section):
@@ -29,7 +29,7 @@ class StudyFile(Section):
     imports: list[str] | str | None = None
     set: Settings = None
     seeds: Annotated[list[Whole], Field(min_length=1)]
-    """For a range, all that it may come to."""
+    """For a range, the seeds from 1 to `max`."""
     baseline: str
     arms: Annotated[dict[str, Settings], Field(min_length=1)]
     ladder: Annotated[dict[str, Settings], Field(min_length=2)] | None = None
@@ -43,7 +43,7 @@ class StudyFile(Section):
 
     @property
     def tuning_seeds(self) -> list[int]:
-        """A point that is chosen for its luck must not be tested on that luck."""
+        """None of them is tested, or a point that won by luck would keep that luck in the test."""
         unused = (seed for seed in count(FIRST_TUNING_SEED) if seed not in self.seeds)
         return list(islice(unused, self.grid_seeds))
 
@@ -51,7 +51,8 @@ class StudyFile(Section):
 def read_study_file(path: Path) -> tuple[StudyFile, InterimAnalyses]:
     values = _known_keys(read_yaml(path), StudyFile, path)
     looks = None
-    if isinstance(seeds := values.get("seeds"), dict):
+    seeds = values.get("seeds")
+    if isinstance(seeds, dict):
         looks = _read_range(_known_keys(seeds, SeedRange, path, "seeds."), path)
         values["seeds"] = list(range(1, looks.last + 1))
     elif isinstance(seeds, str):
@@ -75,7 +76,7 @@ def read_study_file(path: Path) -> tuple[StudyFile, InterimAnalyses]:
 def _known_keys(
     given: dict[str, Any], kind: type[Section], path: Path, prefix: str = ""
 ) -> dict[str, Any]:
-    """One that is left empty takes its default."""
+    """Refuse unknown keys, and drop empty ones so that they take their defaults."""
     values = {key.strip().lower(): value for key, value in given.items()}
     for key in sorted(values.keys() - kind.model_fields.keys()):
         raise UserError(f"{path}: unknown key {prefix}{key}. {suggest(key, kind.model_fields)}")

@@ -1,4 +1,4 @@
-"""An arm's settings as the points of its grid. A setting whose value is a list is tuned."""
+"""Expand an arm's settings into the points of its grid. A setting that has a list is tuned."""
 
 import itertools
 import math
@@ -12,9 +12,11 @@ from gpt.errors import UserError, suggest
 from gpt.parts.binding import available
 from gpt.parts.importer import run_code
 from gpt.parts.options import Option, options_of, read_option
+from gpt.study.trials import normalized
 from gpt.training.spec import Resolver, RunSpec
 
 MAX_RUNS = 2000
+TOO_MANY_RUNS = f"The study is over the limit of {MAX_RUNS:,} runs. Split it up."
 TEST_SETS_KEY = "data.test_sets"
 LIST_KEYS = (TEST_SETS_KEY, "train.keep_steps")
 
@@ -22,13 +24,13 @@ LIST_KEYS = (TEST_SETS_KEY, "train.keep_steps")
 class Point(NamedTuple):
     tuned: dict[str, Any]
     settings: list[Setting]
-    recipe: RunSpec
+    spec: RunSpec
 
 
 @dataclass
 class Grid:
     resolver: Resolver
-    most_points: int
+    max_points: int
     known_options: set[str] = field(default_factory=set)
     """The dotted keys of the options that some arm's parts have."""
 
@@ -49,10 +51,10 @@ class Grid:
             lists = [s for s in named if not _is_one_value(s, options)]
             for tuned, chosen in self._expand(named, lists):
                 whole = [*base, *chosen]
-                points[str(parts | tuned)] = Point(
-                    parts | tuned, whole, self.resolver.resolve(whole)
-                )
-                self._check_count(len(points))
+                spec = self.resolver.resolve(whole)
+                points[str(parts | tuned)] = Point(parts | tuned, whole, spec)
+                if len(points) > self.max_points:
+                    raise UserError(TOO_MANY_RUNS)
         order = [setting.key for setting in [*shared, *own]]
         return [
             point._replace(tuned={key: point.tuned[key] for key in order if key in point.tuned})
@@ -68,16 +70,17 @@ class Grid:
     def _expand(
         self, settings: list[Setting], candidates: list[Setting]
     ) -> list[tuple[dict[str, Any], list[Setting]]]:
-        """Every mix of the values that the candidates list. One that is overridden is dropped."""
+        """Every combination of the candidates' lists, unless a later setting overrides one."""
         last = {setting.key.removesuffix(".name"): setting for setting in settings}
         lists = [setting for setting in candidates if isinstance(setting.value, list)]
         tuned = [setting for setting in lists if setting in last.values()]
         for key, values, origin in tuned:
-            if not values or len(set(map(meaning, values))) < len(values):
+            if not values or len(set(map(normalized, values))) < len(values):
                 raise UserError(f"{origin}: list each value of {key} once, and at least one.")
-        self._check_count(math.prod(len(setting.value) for setting in tuned))
+        if math.prod(len(setting.value) for setting in tuned) > self.max_points:
+            raise UserError(TOO_MANY_RUNS)
 
-        mixes = []
+        combinations = []
         for values in itertools.product(*(setting.value for setting in tuned)):
             point = {setting.key: value for setting, value in zip(tuned, values)}
             chosen = []
@@ -86,33 +89,24 @@ class Grid:
                     chosen += flatten({setting.key: point[setting.key]}, setting.origin)
                 elif setting not in lists:
                     chosen.append(setting)
-            mixes.append((point, chosen))
-        return mixes
+            combinations.append((point, chosen))
+        return combinations
 
     def _options(self, settings: list[Setting]) -> dict[str, Option]:
         choices = build_config([s for s in settings if names_a_part(s)]).choices
-        imported, options = run_code(self.resolver.imported(settings)), {}
+        imported = run_code(self.resolver.imported(settings))
+        options = {}
         for kind, choice in choices.items():
-            if factory := available(kind, imported).get(choice):
+            factory = available(kind, imported).get(choice)
+            if factory:
                 for name, option in options_of(kind, choice, factory).items():
                     options[f"{PART_KEYS[kind]}.{name.lower()}"] = option
         self.known_options |= options.keys()
         return options
 
-    def _check_count(self, points: int) -> None:
-        if points > self.most_points:
-            raise UserError(f"The study is over the limit of {MAX_RUNS:,} runs. Split it up.")
-
-
-def meaning(value: Any) -> float | str:
-    """Equal for two spellings of one value."""
-    with suppress(ValueError):
-        if math.isfinite(number := float(str(value))):
-            return number
-    return str(value).lower()
-
 
 def _loose_options(shared: list[Setting]) -> list[Setting]:
+    """The options that are set for all arms without naming the part that they belong to."""
     named = {
         (part_key(s.key), s.origin)
         for s in shared
@@ -123,14 +117,15 @@ def _loose_options(shared: list[Setting]) -> list[Setting]:
 
 
 def _is_one_value(setting: Setting, options: dict[str, Option]) -> bool:
-    """As [0.9, 0.99] is for an optimizer's betas. A list of such lists is tuned."""
+    """Whether a list is a single value, such as an optimizer's betas, and not values to tune."""
     if setting.key in LIST_KEYS:
         return True
-    option, values = options.get(setting.key), setting.value
+    option = options.get(setting.key)
+    values = setting.value
     if not option or not isinstance(values, list) or any(isinstance(v, list) for v in values):
         return False
     if option.annotation is option.empty and not isinstance(option.default, list | tuple):
-        return False  # it would take anything
+        return False  # an option without a type would accept any list
     with suppress(ValueError):
         return isinstance(read_option(option, values), list | tuple | set)
     return False

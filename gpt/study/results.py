@@ -70,13 +70,13 @@ class ArmResult(BaseModel):
 class RungResult(BaseModel):
     arms: dict[str, ArmResult]
     flops: int | None = None
-    """Of one run of the baseline."""
+    """The FLOPs of one run of the baseline."""
     setup: dict[str, str] = {}
     """The model, budget, data, code and hardware, in words."""
 
 
 class StudyResult(RungResult):
-    """With a ladder, its own arms are those of the top rung. Format 1 has only what is required."""
+    """With a ladder, `arms` are the top rung's. Format 1 lacks the fields that have defaults."""
 
     format: int = FORMAT_VERSION
     name: str
@@ -96,15 +96,23 @@ class StudyResult(RungResult):
         return self.rungs or {"": self}
 
     @property
+    def all_arms(self) -> list[ArmResult]:
+        return [arm for rung in self.all_rungs.values() for arm in rung.arms.values()]
+
+    @property
+    def grid_points(self) -> list[GridPoint]:
+        return [point for arm in self.all_arms for point in arm.grid]
+
+    @property
     def is_finished(self) -> bool:
-        arms = [arm for rung in self.all_rungs.values() for arm in rung.arms.values()]
-        lists = [runs for arm in arms for runs in [arm.runs, *(p.runs for p in arm.grid)]]
-        return all(run.is_finished for runs in lists for run in runs)
+        groups: list[ArmResult | GridPoint] = [*self.all_arms, *self.grid_points]
+        return all(run.is_finished for group in groups for run in group.runs)
 
 
 def read_result(folder: Path) -> StudyResult | None:
-    """None where the folder has no study.json of ours."""
-    if not {"format", "arms"} <= files.peek_json(path := folder / RESULT_FILE).keys():
+    """None if the folder has no study.json that gptlab wrote."""
+    path = folder / RESULT_FILE
+    if not {"format", "arms"} <= files.peek_json(path).keys():
         return None
     try:
         return read_record(path, StudyResult, FORMAT_VERSION)

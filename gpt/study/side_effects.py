@@ -35,16 +35,17 @@ GROUP_SETTINGS = (
 
 
 class Weights(NamedTuple):
-    """How many of each the model's parts of one kind have."""
+    """Counts of the weights in all of a model's parts of one kind."""
 
     biases: int
     muon_matrices: int
-    own_starts: int
+    custom_inits: int
     output_layers: int
 
 
 def side_effects(arm: Variant, baseline: Variant) -> list[str]:
-    ours, theirs = arm.config, baseline.config
+    ours = arm.config
+    theirs = baseline.config
     replaced = [kind for kind in PART_KEYS if _identity(kind, ours) != _identity(kind, theirs)]
     effects = []
     for kind in replaced:
@@ -56,14 +57,13 @@ def side_effects(arm: Variant, baseline: Variant) -> list[str]:
             effects += [f"{part} {effect}" for effect in _of_weights(kind, ours, theirs)]
     change = count_parameters(ours.model) - count_parameters(theirs.model)
     if change and not set(replaced).isdisjoint(NETWORK_KINDS):
-        effects.append(
-            f"the model has {abs(change):,} {'more' if change > 0 else 'fewer'} parameters"
-        )
+        direction = "more" if change > 0 else "fewer"
+        effects.append(f"the model has {abs(change):,} {direction} parameters")
     return effects
 
 
 def _identity(kind: str, config: Config) -> object:
-    """Two arms may each import a part of one name."""
+    """The name is not enough, as two arms may import different parts that share one."""
     choice = config.choices[kind]
     code = getattr(getattr(factory_of(kind, choice), "__init__", None), "__code__", None)
     return str(choice), is_ours(kind, choice), code and code.co_filename
@@ -82,18 +82,19 @@ def _of_settings(kind: str, arm: Variant, baseline: Variant) -> Iterator[str]:
     ]
     if asked:
         yield "ignores " + ", ".join(f"{key} ({values[key]})" for key in asked)
-    own, theirs = arm.config.choices[kind].options, baseline.config.choices[kind].options
-    dropped = [name for name in theirs if name not in own]
+    own = arm.config.choices[kind].options
+    dropped = [name for name in baseline.config.choices[kind].options if name not in own]
     if dropped:
         yield f"goes without the baseline's options: {', '.join(dropped)}"
 
 
-def _settings_read(kind: str, cell: Variant) -> set[str]:
-    """Those that the part's source names, with its base classes', or that it makes a part from."""
-    choice = cell.config.choices[kind]
+def _settings_read(kind: str, variant: Variant) -> set[str]:
+    """The settings that the source of the part or of its base classes mentions."""
+    choice = variant.config.choices[kind]
     part = [(kind, str(choice))]
-    own, shipped = ([], part) if is_ours(kind, choice) else (part, [])
-    definitions = reachable_definitions(cell.recipe.code, PACKAGE, own, shipped, entry_points=())
+    shipped = part if is_ours(kind, choice) else []
+    own = [] if shipped else part
+    definitions = reachable_definitions(variant.spec.code, PACKAGE, own, shipped, entry_points=())
     factory = factory_of(kind, choice)
     classes = {base.__name__ for base in getattr(factory, "__mro__", ())}
     ours = ast.parse("\n".join(definitions.package.values())).body
@@ -117,13 +118,12 @@ def _of_weights(kind: str, ours: Config, theirs: Config) -> Iterator[str]:
     if bool(new.biases) != bool(old.biases):
         yield "has biases" if new.biases else "has no biases"
     if new.muon_matrices != old.muon_matrices and ours.train.optimizer == "muon":
-        advice = ". If one layer holds several, as a fused Q, K and V does, say so in `stacked`"
-        yield (
-            f"gives Muon {new.muon_matrices} matrices in place of {old.muon_matrices}"
-            + advice * (not is_ours(kind, ours.choices[kind]))
-        )
-    if new.own_starts > old.own_starts:
-        yield f"has {new.own_starts} matrices that do not follow model.init"
+        effect = f"gives Muon {new.muon_matrices} matrices in place of {old.muon_matrices}"
+        if not is_ours(kind, ours.choices[kind]):
+            effect += ". If one layer holds several, such as a fused QKV, say so in `stacked`"
+        yield effect
+    if new.custom_inits > old.custom_inits:
+        yield f"has {new.custom_inits} matrices that do not follow model.init"
     scales_outputs = ours.model.zero_init or ours.model.init == "gpt2"
     if scales_outputs and new.output_layers != old.output_layers:
         yield (
@@ -133,7 +133,7 @@ def _of_weights(kind: str, ours: Config, theirs: Config) -> Iterator[str]:
 
 
 def _weights(kind: str, config: Config) -> Weights:
-    """A block counts with the parts that it makes."""
+    """A block's weights include those of the parts inside it."""
 
     def is_in_part(role: Role) -> bool:
         return role.kind == kind or (kind == "block" and role.name.startswith("blocks."))
@@ -143,6 +143,6 @@ def _weights(kind: str, config: Config) -> Weights:
     return Weights(
         biases=sum(role.is_bias for role in found),
         muon_matrices=sum(map(count_matrices, found)),
-        own_starts=sum(not follows_init(role) for role in matrices),
+        custom_inits=sum(not follows_init(role) for role in matrices),
         output_layers=sum(role.is_output for role in matrices),
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpt.study.results import ArmResult, Ratio, RungResult, StudyResult
 from gpt.study.statistics import MAX_SEEDS
+from gpt.study.trials import join_names
 
 Table = list[list[str]]
 
@@ -13,14 +14,12 @@ Table = list[list[str]]
 class Section(NamedTuple):
     title: str
     table: Table
-    remarks: list[str]
+    notes: list[str]
 
 
 def verdict_sections(result: StudyResult, title: str = "") -> list[Section]:
     sections = [
-        Section(
-            ", ".join(filter(None, [title, name])), _verdicts(rung, result.baseline), _notes(rung)
-        )
+        Section(join_names(title, name), _verdicts(rung, result.baseline), _notes(rung))
         for name, rung in result.all_rungs.items()
     ]
     if result.trends:
@@ -28,7 +27,7 @@ def verdict_sections(result: StudyResult, title: str = "") -> list[Section]:
             [name, *(_in_brief(rung.arms[name]) for rung in result.rungs.values()), trend]
             for name, trend in result.trends.items()
         ]
-        heading = ", ".join(filter(None, [title, "As compute grows"]))
+        heading = join_names(title, "As compute grows")
         sections.append(Section(heading, [["Arm", *result.rungs, "Trend"], *rows], []))
     return sections
 
@@ -42,16 +41,12 @@ def definitions(rung: RungResult, baseline: str) -> Table:
 
 
 def grid_table(rung: RungResult) -> Table:
-    return [["Arm", "Settings", "Validation loss", "Chosen"]] + [
-        [
-            name,
-            settings_text(point.settings),
-            _loss(point.val_loss, {run.status for run in point.runs}),
-            "yes" if point.chosen else "",
-        ]
-        for name, arm in rung.arms.items()
-        for point in arm.grid
-    ]
+    rows = [["Arm", "Settings", "Validation loss", "Chosen"]]
+    for name, arm in rung.arms.items():
+        for point in arm.grid:
+            loss = _loss(point.val_loss, {run.status for run in point.runs})
+            rows.append([name, settings_text(point.settings), loss, "yes" if point.chosen else ""])
+    return rows
 
 
 def runs_table(rung: RungResult) -> Table:
@@ -67,14 +62,13 @@ def runs_csv(result: StudyResult) -> str:
     for rung_name, rung in result.all_rungs.items():
         for name, arm in rung.arms.items():
             chosen = next((point.settings for point in arm.grid if point.chosen), {})
-            groups = [
-                ("test", chosen, arm.runs),
-                *(("tuning", p.settings, p.runs) for p in arm.grid),
-            ]
+            groups = [("test", chosen, arm.runs)]
+            groups += [("tuning", point.settings, point.runs) for point in arm.grid]
             for purpose, settings, runs in groups:
                 own = {"rung": rung_name, "arm": name, "purpose": purpose}
                 rows += [own | {"tuned": settings_text(settings)} | dict(run) for run in runs]
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: _no_formula(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
@@ -85,7 +79,7 @@ def settings_text(settings: dict[str, Any]) -> str:
 
 
 def _no_formula(value: Any) -> Any:
-    """A spreadsheet would compute it."""
+    """Quote text that a spreadsheet would take for a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 
@@ -97,12 +91,12 @@ def _verdicts(rung: RungResult, baseline: str) -> Table:
         rows.append(
             [
                 name,
-                str(len(arm.runs)),
+                str(sum(run.is_finished for run in arm.runs)),
                 "" if arm.mean is None else f"{arm.mean:.4f}",
-                "" if arm.difference is None else _signed(arm.difference),
+                _signed(arm.difference),
                 " to ".join(map(_signed, arm.interval or ())),
                 "" if arm.p_value is None else f"{arm.p_value:.2g}",
-                arm.verdict or "baseline" if name == baseline else _verdict(arm),
+                (arm.verdict or "baseline") if name == baseline else _verdict(arm),
                 _ratio(arm.speed),
                 _ratio(arm.time),
             ]
@@ -127,11 +121,12 @@ def _verdict(arm: ArmResult) -> str:
 
 
 def _in_brief(arm: ArmResult) -> str:
-    difference = "" if arm.difference is None else _signed(arm.difference)
-    return ", ".join(filter(None, [difference, arm.verdict]))
+    return join_names(_signed(arm.difference), arm.verdict)
 
 
-def _signed(value: float) -> str:
+def _signed(value: float | None) -> str:
+    if value is None:
+        return ""
     return f"{value:+.4f}" if abs(value) >= 5e-5 or value == 0 else f"{value:+.0e}"
 
 

@@ -1,9 +1,12 @@
 """A study's runs: what each is made of, where it goes, and how it ended."""
 
 import hashlib
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +19,7 @@ from gpt.records.run_folder import RunFolder
 from gpt.training.spec import RunSpec
 
 # A run that skips more of its steps has not had the budget that the others have.
-MOST_SKIPPED = 0.05
+MAX_SKIPPED_FRACTION = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +31,20 @@ class Variant:
     arm: str
     tuned: dict[str, Any]
     settings: list[Setting]
-    recipe: RunSpec
-    remark: str | None = None
+    spec: RunSpec
+    warning: str | None = None
 
     @property
     def config(self) -> Config:
-        return self.recipe.config
+        return self.spec.config
+
+    @cached_property
+    def values(self) -> dict[str, float | str]:
+        return {key: normalized(value) for key, value in self.tuned.items()}
+
+    @cached_property
+    def numbers(self) -> dict[str, float]:
+        return {key: value for key, value in self.values.items() if isinstance(value, float)}
 
     @property
     def point(self) -> dict[str, Any]:
@@ -46,35 +57,34 @@ class Variant:
 
     @property
     def name(self) -> str:
-        return ", ".join(filter(None, [self.rung, self.arm, self.label]))
+        return join_names(self.rung, self.arm, self.label)
+
+    def code_folder(self, out: Path) -> Path:
+        """Where the study copies the user's files at its start, for its runs to import."""
+        return out / CODE_FOLDER / self.spec.code.digest
 
 
 @dataclass(frozen=True)
 class Trial:
     """One run of a study."""
 
-    cell: Variant
+    variant: Variant
     seed: int
     out: Path = field(compare=False)
 
     @property
     def name(self) -> str:
-        return f"{self.cell.name}, seed {self.seed}"
+        return f"{self.variant.name}, seed {self.seed}"
 
     @property
     def folder(self) -> RunFolder:
-        parts = (folder_name(name) for name in (self.cell.arm, self.cell.label) if name)
-        home = self.out / rung_folder(self.cell.rung)
+        parts = (folder_name(name) for name in (self.variant.arm, self.variant.label) if name)
+        home = self.out / rung_folder(self.variant.rung)
         return RunFolder(home.joinpath("runs", *parts, f"seed-{self.seed}"))
 
     @property
     def config_file(self) -> Path:
         return self.folder.path.with_suffix(".yaml")
-
-    @property
-    def code_folder(self) -> Path:
-        """Where the study keeps the files that it read at its start, for all its runs to import."""
-        return self.out / CODE_FOLDER / self.cell.recipe.code.digest
 
     @property
     def log_file(self) -> Path:
@@ -89,15 +99,21 @@ class Outcome:
     test_loss: float | None = None
     report: RunReport | None = None
     changed_since: Sequence[str] = ()
-    """The files that have changed since it ran, where the user has accepted that."""
 
     @property
     def is_awaited(self) -> bool:
         return self.status in ("stopped", "pending")
 
     @property
+    def changed_files(self) -> set[str]:
+        """The files that changed during or after the run, with the user's consent."""
+        changes = self.report.code_changes if self.report else []
+        return {*self.changed_since, *(name for change in changes for name in change.names)}
+
+    @property
     def skipped_too_much(self) -> bool:
-        return bool(self.report and self.report.skipped_steps > MOST_SKIPPED * self.report.steps)
+        report = self.report
+        return bool(report and report.skipped_steps > MAX_SKIPPED_FRACTION * report.steps)
 
 
 class Outcomes(Protocol):
@@ -105,7 +121,20 @@ class Outcomes(Protocol):
 
     def of(self, trial: Trial) -> Outcome: ...
 
-    def can_run(self, cell: Variant) -> bool: ...
+    def can_run(self, variant: Variant) -> bool: ...
+
+
+def normalized(value: Any) -> float | str:
+    """The same for two spellings of one value, such as 8e-3 and 0.008."""
+    with suppress(ValueError):
+        number = float(str(value))
+        if math.isfinite(number):
+            return number
+    return str(value).lower()
+
+
+def join_names(*names: str | None) -> str:
+    return ", ".join(name for name in names if name)
 
 
 def rung_folder(rung: str) -> Path:

@@ -12,7 +12,7 @@ from gpt.records.pictures import foreign_pictures
 from gpt.records.run_folder import RunFolder
 from gpt.study import tables
 from gpt.study.charts import DIFFERENCES_FILE, LADDER_FILE, draw_differences, draw_ladder
-from gpt.study.curves import CURVE_TITLES, counted_history, draw_curves
+from gpt.study.curves import CURVE_TITLES, draw_curves, history_with_parents
 from gpt.study.design import Study
 from gpt.study.results import RESULT_FILE, RungResult, StudyResult, read_result
 from gpt.study.tables import Section, Table
@@ -23,7 +23,7 @@ CSV_FILE = "runs.csv"
 
 
 def check_page(out: Path, pictures: list[str]) -> None:
-    """Refuse a folder in which the page or a picture would cover somebody's own."""
+    """Refuse a folder in which the page or a picture would overwrite the user's own file."""
     page = out / "report.md"
     text = markdown.read_if_ours(page, SIGNATURE)
     foreign = [page] if os.path.lexists(page) and not text else []
@@ -37,7 +37,8 @@ def check_output(study: Study) -> None:
     names = (DIFFERENCES_FILE, *CURVE_TITLES)
     pictures = [str(rung_folder(rung) / name) for rung in study.rungs for name in names]
     check_page(study.out, [*pictures, LADDER_FILE] if study.file.ladder else pictures)
-    earlier, table = read_result(study.out), study.out / CSV_FILE
+    earlier = read_result(study.out)
+    table = study.out / CSV_FILE
     foreign = [] if earlier else [study.out / RESULT_FILE]
     if not (earlier and table.is_file() and files.checksum(table) == earlier.csv_sha256):
         foreign.append(table)
@@ -55,7 +56,7 @@ def write_up(result: StudyResult, out: Path) -> None:
     _remove_stale_pictures(out, page)
     files.write_whole(out / "report.md", markdown.sealed(page))
 
-    # In this order, a runs.csv that is there is always the one that study.json vouches for.
+    # In this order, any runs.csv on disk has the checksum that study.json gives for it.
     table = tables.runs_csv(result)
     result.csv_sha256 = hashlib.sha256(table.encode()).hexdigest()
     (out / CSV_FILE).unlink(missing_ok=True)
@@ -64,7 +65,7 @@ def write_up(result: StudyResult, out: Path) -> None:
 
 
 def _remove_stale_pictures(out: Path, page: str) -> None:
-    """Those of ours that the page on disk shows, and the new one does not."""
+    """Delete our pictures that the old page shows and the new one does not."""
     old = markdown.read_if_ours(out / "report.md", SIGNATURE) or ""
     stale = markdown.pictures(old).keys() - markdown.pictures(page).keys()
     names = [str(Path(name).with_suffix(kind)) for name in stale for kind in (".png", ".svg")]
@@ -74,8 +75,7 @@ def _remove_stale_pictures(out: Path, page: str) -> None:
 
 def section_block(section: Section) -> str:
     title = f"## {markdown.text(section.title)}" if section.title else ""
-    remarks = "\n".join(f"- {markdown.text(remark)}" for remark in section.remarks)
-    return markdown.page(title, _table(section.table), remarks).rstrip()
+    return markdown.page(title, _table(section.table), _bullets(section.notes)).rstrip()
 
 
 def pictures_block(titles: dict[str, str], folder: Path = Path()) -> str:
@@ -84,12 +84,14 @@ def pictures_block(titles: dict[str, str], folder: Path = Path()) -> str:
 
 def _rung_blocks(name: str, rung: RungResult, result: StudyResult, out: Path) -> list[str]:
     curves = {
-        arm: [counted_history(RunFolder(out / run.folder)) for run in found.runs if run.is_finished]
+        arm: [history_with_parents(RunFolder(out / r.folder)) for r in found.runs if r.is_finished]
         for arm, found in rung.arms.items()
     }
-    (home := out / rung_folder(name)).mkdir(parents=True, exist_ok=True)
+    home = out / rung_folder(name)
+    home.mkdir(parents=True, exist_ok=True)
     pictures = draw_differences(home, rung, result) | draw_curves(home, curves)
-    level, grid = "###" if name else "##", tables.grid_table(rung)
+    level = "###" if name else "##"
+    grid = tables.grid_table(rung)
     settings = yaml.safe_dump(
         rung.arms[result.baseline].settings, sort_keys=False, allow_unicode=True
     )
@@ -110,8 +112,7 @@ def _side_effects(rung: RungResult) -> str:
     effects = [
         f"{name}: {effect}." for name, arm in rung.arms.items() for effect in arm.side_effects
     ]
-    items = "\n".join(f"- {markdown.text(effect)}" for effect in effects)
-    return items and f"Replacing a part also changed this:\n\n{items}"
+    return f"Replacing a part also changed this:\n\n{_bullets(effects)}" if effects else ""
 
 
 def _method(result: StudyResult) -> str:
@@ -125,13 +126,18 @@ def _method(result: StudyResult) -> str:
             "Each arm got from {min} to {max} seeds, until it had a verdict. The intervals and p "
             "allow for that, by Wang and Tsiatis's group sequential test.".format(**result.seeds)
         )
-    if any(arm.grid for rung in result.all_rungs.values() for arm in rung.arms.values()):
+    if result.grid_points:
         sentences.append("Grid points were chosen by validation loss, on seeds of their own.")
     sentences.append(
-        "Speed is tokens/s over the baseline's, from pairs run alike, with its 95% interval. "
+        "Speed is tokens/s over the baseline's, with its 95% interval. It counts only pairs that "
+        "ran under the same conditions. "
         f"Each picture is also there as SVG, and every run is in [{CSV_FILE}]({CSV_FILE})."
     )
     return " ".join(sentences)
+
+
+def _bullets(items: list[str]) -> str:
+    return "\n".join(f"- {markdown.text(item)}" for item in items)
 
 
 def _table(rows: Table) -> str:

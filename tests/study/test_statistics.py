@@ -5,10 +5,17 @@ import pytest
 from scipy import stats
 from support.simulation import simulate
 
+from gpt.study.analysis import trend
 from gpt.study.results import ArmResult
-from gpt.study.sequential import InterimAnalyses
-from gpt.study.statistics import Estimate, estimate, holm, seeds_needed, verdict
-from gpt.study.trend import trend
+from gpt.study.statistics import (
+    Estimate,
+    InterimAnalyses,
+    critical_t,
+    estimate,
+    holm,
+    seeds_needed,
+    verdict,
+)
 
 
 def test_an_estimate_is_scipys_paired_t_test():
@@ -78,16 +85,16 @@ def test_the_seeds_needed_are_the_fewest_that_give_a_verdict_four_times_in_five(
 def test_noise_crosses_the_boundary_at_some_look_as_often_as_stated(looks, alpha):
     noise = np.random.default_rng(7).normal(0, 0.02, (40_000, looks.last))
     crossed = [
-        abs(stats.ttest_1samp(noise[:, :n], 0, axis=1).statistic) > looks.critical_t(n, alpha)
+        abs(stats.ttest_1samp(noise[:, :n], 0, axis=1).statistic) > critical_t(looks, n, alpha)
         for n in looks.counts
     ]
     assert np.any(crossed, 0).mean() == pytest.approx(alpha, abs=3.5 * (alpha / 40_000) ** 0.5)
     for count in looks.counts:
-        assert looks.p_value(looks.critical_t(count, alpha), count) == pytest.approx(alpha, 0.03)
+        assert looks.p_value(critical_t(looks, count, alpha), count) == pytest.approx(alpha, 0.03)
 
 
-def assert_at_most(share, limit, studies):
-    assert share <= limit + 2 * (limit / studies) ** 0.5
+def assert_at_most(fraction, limit, studies):
+    assert fraction <= limit + 2 * (limit / studies) ** 0.5
 
 
 @pytest.mark.parametrize("seeds", ["[1, 2, 3, 4]", "{min: 2, max: 8}"])

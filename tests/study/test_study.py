@@ -15,7 +15,7 @@ from support.runs import report, snapshot, strict_json, train, wait_for_step
 from support.studies import arms, edit_report, losses, study, write
 
 from gpt.study.design import load_study
-from gpt.study.launch import share_out
+from gpt.study.launch import LocalLauncher
 
 
 def test_verdicts_are_paired_and_only_what_is_new_runs(started):
@@ -93,7 +93,8 @@ def test_real_runs_go_under_torchrun():
 def test_runs_side_by_side_get_their_own_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1")
-    assert [place["CUDA_VISIBLE_DEVICES"] for place in share_out(2, 2, True)] == ["7,5", "3,1"]
+    slots = LocalLauncher(2, 2, on_gpus=True).free_slots
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == ["7,5", "3,1"]
 
 
 def test_arms_share_the_baselines_budget_unless_they_set_one():
@@ -101,14 +102,16 @@ def test_arms_share_the_baselines_budget_unless_they_set_one():
         "{a: {}, b: {model.n_layers: 1}, c: {train.tokens: 99}}",
         more="set: {train.tokens: chinchilla}",
     )
-    budgets = [cells[0].config.train.tokens for cells in load_study("s", Path()).rungs[""].values()]
+    budgets = [
+        variants[0].config.train.tokens for variants in load_study("s", Path()).rungs[""].values()
+    ]
     assert budgets == [20 * 42_240, 20 * 42_240, 99]
 
 
 def test_an_arm_can_extend_another_config_and_keeps_the_budget():
     write("{a: {}, b: {extends: quickstart-modern}}", more="set: {train.batch_size: 4}")
-    (cell,) = load_study("s", Path()).rungs[""]["b"]
-    train = cell.config.train
+    (variant,) = load_study("s", Path()).rungs[""]["b"]
+    train = variant.config.train
     assert (train.optimizer, train.batch_size, train.tokens) == ("muon", 4, 2560)
     assert "not its config's 512,000" in study("--dry-run").ok().err
 

@@ -10,7 +10,7 @@ from support.runs import assert_close_runs, metrics, train
 from support.studies import arms, edit_report, study, write
 
 from gpt.study.design import load_study
-from gpt.study.procedure import needed, replay
+from gpt.study.procedure import replay
 from gpt.study.trials import Outcome
 from gpt.study.tuning import most_new_points, tune
 
@@ -19,12 +19,12 @@ def tuned(grid, loss, more=""):
     """`loss` takes the tuned values, and gives None for a run that diverges."""
 
     def of(trial):
-        value = loss(*map(float, trial.cell.tuned.values()))
+        value = loss(*map(float, trial.variant.tuned.values()))
         return Outcome("diverged") if value is None else Outcome("completed", value, value)
 
     write("{a: {}}", more=f"grid: {{{grid}}}\n{more}")
     design = load_study("s", Path())
-    return tune(design, design.cells, SimpleNamespace(of=of, can_run=lambda cell: True))
+    return tune(design, design.variants, SimpleNamespace(of=of, can_run=lambda variant: True))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def tuned(grid, loss, more=""):
 )
 def test_a_grid_is_extended_until_its_best_point_is_inside(grid, target, added, is_inside):
     tuning = tuned(grid, lambda value: abs(value - target))
-    assert " ".join(str(*cell.tuned.values()) for cell in tuning.cells[2:]) == added
+    assert " ".join(str(*variant.tuned.values()) for variant in tuning.variants[2:]) == added
     assert (not tuning.edges) == is_inside
 
 
@@ -58,19 +58,19 @@ def test_a_grid_on_which_all_diverges_is_extended_downwards():
 @pytest.mark.parametrize("crashed_rate", [1, 2, 4])
 def test_a_crashed_run_neither_decides_its_grid_nor_holds_up_other_arms(crashed_rate):
     def of(trial):
-        rate = trial.cell.config.train.learning_rate
-        if (trial.cell.arm, rate, trial.seed) == ("b", crashed_rate, 1001):
+        rate = trial.variant.config.train.learning_rate
+        if (trial.variant.arm, rate, trial.seed) == ("b", crashed_rate, 1001):
             return Outcome("crashed")
         noise = random.Random(trial.name).random() if trial.seed > 1000 else (-1) ** trial.seed
-        loss = 9 * abs(rate - 2) + noise * (trial.cell.arm != "a") + trial.seed / 100
+        loss = 9 * abs(rate - 2) + noise * (trial.variant.arm != "a") + trial.seed / 100
         return Outcome("completed", loss, loss)
 
     write("{a: {}, b: {train.learning_rate: [1, 2, 4]}, c: {}}", "{min: 2, max: 5}")
     design = load_study("s", Path())
-    found = replay(design, design.rungs[""], SimpleNamespace(of=of, can_run=lambda cell: True))
-    seeds = {arm: [t.seed for t in needed(found) if t.cell.arm == arm] for arm in "bc"}
+    found = replay(design, design.rungs[""], SimpleNamespace(of=of, can_run=lambda variant: True))
+    seeds = {arm: [t.seed for t in found.needed_trials() if t.variant.arm == arm] for arm in "bc"}
     assert seeds == {"b": [1001, 1002] * 3, "c": [1, 2, 3, 4, 5]}
-    assert "grid crashed" in found["b"].doubt
+    assert "grid crashed" in found.contrasts["b"].doubt
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -78,7 +78,7 @@ def test_a_grid_of_two_keys_never_grows_past_what_a_dry_run_counts(seed):
     x, y = (random.Random(seed + k).uniform(-4, 5) for k in (0, 9))
     grid = "train.learning_rate: [1, 2], train.weight_decay: [1, 2, 4]"
     tuning = tuned(grid, lambda a, b: math.hypot(math.log2(a) - x, math.log2(b) - y))
-    assert len(tuning.cells) <= 6 + sum(most_new_points(tuning.cells[:6], 3))
+    assert len(tuning.variants) <= 6 + sum(most_new_points(tuning.variants[:6], 3))
     assert tuning.edges or [*map(float, tuning.best.tuned.values())] == [
         2 ** round(x),
         2 ** round(y),

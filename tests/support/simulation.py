@@ -34,24 +34,24 @@ class Drawn:
     """The loss that a rate pays for being off by a factor of two."""
     runs: dict[Trial, Outcome] = field(default_factory=dict)
 
-    def truth(self, cell: Variant) -> float:
-        octaves = math.log2(cell.config.train.learning_rate / BEST_RATE)
-        return [0, *self.effects][int(cell.arm)] + self.curvature * octaves**2
+    def truth(self, variant: Variant) -> float:
+        octaves = math.log2(variant.config.train.learning_rate / BEST_RATE)
+        return [0, *self.effects][int(variant.arm)] + self.curvature * octaves**2
 
     def of(self, trial: Trial) -> Outcome:
         if trial not in self.runs:
-            loss = 3 + self.truth(trial.cell) + self.noise * self.random.standard_normal()
+            loss = 3 + self.truth(trial.variant) + self.noise * self.random.standard_normal()
             self.runs[trial] = Outcome("completed", loss, loss)
         return self.runs[trial]
 
-    def can_run(self, cell: Variant) -> bool:
+    def can_run(self, variant: Variant) -> bool:
         return True
 
 
 @dataclass
 class Tally:
     false_findings: float
-    """The share of studies that call some arm better or worse when it is not."""
+    """The fraction of studies that call some arm better or worse when it is not."""
     coverage: float
     found: list[float]
     """For each arm, how often it is rightly called better or worse."""
@@ -62,17 +62,22 @@ class Tally:
 def simulate(
     effects: list[float], more: str, studies: int, noise: float = 0.019, curvature: float = 0
 ) -> Tally:
-    study, random = design(effects, more), np.random.default_rng(0)
+    study = design(effects, more)
+    random = np.random.default_rng(0)
     wrong, covered, right, equivalent, runs = [], [], [], [], []
     for _ in range(studies):
         drawn = Drawn(effects, noise, random, curvature)
-        baseline, *arms = replay(study, study.rungs[""], drawn).values()
-        truths = [drawn.truth(arm.tuning.best) - drawn.truth(baseline.tuning.best) for arm in arms]
-        said = np.array([{"better": -1, "worse": 1}.get(arm.verdict or "", 0) for arm in arms])
+        state = replay(study, study.rungs[""], drawn)
+        contrasts = state.contrasts.values()
+        truths = [
+            sum(weight * drawn.truth(arm.tuning.best) for arm, weight in contrast.weights.items())
+            for contrast in contrasts
+        ]
+        said = np.array([{"better": -1, "worse": 1}.get(c.verdict or "", 0) for c in contrasts])
         wrong.append(((said != 0) & (said != np.sign(truths))).any())
         right.append((said != 0) & (said == np.sign(truths)))
-        equivalent.append([arm.verdict == "equivalent" for arm in arms])
-        intervals = [(arm.found.interval, t) for arm, t in zip(arms, truths) if arm.found]
+        equivalent.append([c.verdict == "equivalent" for c in contrasts])
+        intervals = [(c.estimate.interval, t) for c, t in zip(contrasts, truths) if c.estimate]
         covered += [low <= truth <= high for (low, high), truth in intervals]
         runs.append(len(drawn.runs))
     return Tally(

@@ -18,7 +18,7 @@ from support.runs import assert_same_run, report, snapshot, train, train_args
 import gpt
 from gpt.model.transformer import Block
 from gpt.parts import provenance
-from gpt.study.launch import Launcher
+from gpt.study.launch import LocalLauncher
 
 pytestmark = pytest.mark.usefixtures("zoo")
 
@@ -289,9 +289,9 @@ def test_finished_runs_of_another_version_are_judged_by_their_logits(started, mo
 
 
 def after_the_first_run(monkeypatch, change):
-    outcome, changes = Launcher._outcome, [change]
+    outcome, changes = LocalLauncher.poll, [change]
     monkeypatch.setattr(
-        Launcher, "_outcome", lambda *a: (changes and changes.pop()(), outcome(*a))[1]
+        LocalLauncher, "poll", lambda *a: (changes and changes.pop()(), outcome(*a))[1]
     )
 
 
@@ -305,17 +305,17 @@ def test_an_edit_while_a_study_runs_does_not_reach_it(started, monkeypatch):
 
 def test_an_edit_to_gptlab_while_a_study_runs_stops_it(started, monkeypatch, edit_gptlab):
     Path("s.yaml").write_text(STUDY + "[1]")
-    start, words = Launcher._start, ["self.final_norm(x)", "self.final_norm(2 * x)"]
+    start, words = LocalLauncher.start, ["self.final_norm(x)", "self.final_norm(2 * x)"]
 
-    def start_with_other_code(launcher, trial, place):
+    def start_with_other_code(launcher, trial, arguments):
         if len(started) != 1:
-            return start(launcher, trial, place)
+            return start(launcher, trial, arguments)
         edit_gptlab("gpt/model/transformer.py", *words)
-        process = start(launcher, trial, place)
+        process = start(launcher, trial, arguments)
         edit_gptlab("gpt/model/transformer.py", *reversed(words))
         return process
 
-    monkeypatch.setattr(Launcher, "_start", start_with_other_code)
+    monkeypatch.setattr(LocalLauncher, "start", start_with_other_code)
     gptlab("study", "s", "datasets").refused("changed while the study ran", "transformer.py")
     gptlab("study", "s", "datasets").ok()
     assert started == ["a, seed 1", "b, seed 1", "b, seed 1"]
