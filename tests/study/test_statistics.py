@@ -53,6 +53,8 @@ def test_holm_by_hand():
         ([0.05, 0.06, 0.055], "worse"),
         ([0.001, 0.0011, 0.0012], "equivalent"),
         ([0.05, -0.03, 0.01], "undecided"),
+        ([-0.002, -0.005, -0.008], "undecided"),  # only one end is within the margin
+        ([0.002, 0.005, 0.008], "undecided"),
     ],
 )
 def test_verdicts(differences, expected):
@@ -93,11 +95,27 @@ def test_noise_crosses_the_boundary_at_some_look_as_often_as_stated(looks, alpha
         assert looks.p_value(critical_t(looks, count, alpha), count) == pytest.approx(alpha, 0.03)
 
 
+def test_the_boundary_has_wang_and_tsiatiss_shape():
+    counts = np.arange(3, 21)
+    boundary = [critical_t(InterimAnalyses(3, 20), count) for count in counts]
+    z = stats.norm.isf(stats.t.sf(boundary, counts - 1))
+    assert z == pytest.approx(z[-1] * (counts / 20) ** (0.4 - 0.5))
+
+
+@pytest.mark.parametrize("comparisons", [1, 4])
+def test_the_detectable_difference_has_80_percent_power_by_the_noncentral_t(comparisons):
+    effect = InterimAnalyses(6, 6).detectable(comparisons)
+    critical = stats.t.isf(0.025 / comparisons, 5)
+    assert stats.nct.sf(critical, 5, effect * 6**0.5) == pytest.approx(0.8, abs=0.01)
+
+
 def assert_at_most(fraction, limit, studies):
     assert fraction <= limit + 2 * (limit / studies) ** 0.5
 
 
-@pytest.mark.parametrize("seeds", ["[1, 2, 3, 4]", "{min: 2, max: 8}"])
+@pytest.mark.parametrize(
+    "seeds", ["[1, 2, 3, 4]", pytest.param("{min: 2, max: 8}", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("effects", "grid"),
     [([0], True), ([0, 0, 0], True), ([0, 0, 0], False), ([0, 0.3, -0.3], False)],

@@ -7,7 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 from support.runs import assert_close_runs, metrics, train
-from support.studies import arms, edit_report, study, write
+from support.studies import (
+    arms,
+    edit_report,
+    skip_pictures,  # noqa: F401
+    study,
+    write,
+)
 
 from gpt.study.design import load_study
 from gpt.study.procedure import replay

@@ -3,8 +3,17 @@
 import json
 from pathlib import Path
 
-from support.processes import gptlab
+import pytest
+
+from support.processes import draw_nothing, gptlab
 from support.runs import report, strict_json
+
+
+@pytest.fixture(autouse=True)
+def skip_pictures(monkeypatch):
+    """In a test file that imports this, studies draw no pictures, which saves seconds each."""
+    for draw in ("draw_curves", "draw_differences", "draw_ladder"):
+        monkeypatch.setattr(f"gpt.study.write_up.{draw}", draw_nothing)
 
 
 def write(arms="{a: {}, b: {model.norm_type: pytorch_rmsnorm}}", seeds="[1, 2, 3]", more=""):
