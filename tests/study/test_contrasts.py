@@ -97,10 +97,11 @@ def test_an_arm_whose_grid_crashed_shows_no_seeds():
     assert seeds_column(result) == ["2", "0"]
 
 
-def test_a_grid_point_that_skips_too_many_steps_is_not_chosen():
+def test_a_grid_chooses_by_validation_loss_but_no_point_that_skips_too_many_steps():
     def outcome_of(trial):
         rate = trial.variant.config.train.learning_rate
-        return completed(abs(rate - 2.4), skipped_steps=10 if rate == 2 else 0)
+        report = REPORT.model_copy(update={"skipped_steps": 10 if rate == 2 else 0})
+        return Outcome("completed", val_loss=abs(rate - 2.4), test_loss=rate, report=report)
 
     write("{a: {train.learning_rate: [1, 2, 3, 4]}}")
     assert [point.chosen for point in analysed(outcome_of).arms["a"].grid].index(True) == 2
