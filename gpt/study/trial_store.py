@@ -151,7 +151,7 @@ class TrialStore:
         }
         if len(tests) > 1:
             say(
-                f"Arm {variant.name} will get no verdict, as its test tokens or its context are not "
+                f"Arm {variant.name} will get no verdict, as its test tokens or context are not "
                 "the baseline's. For arms of different data, name a `test_set`."
             )
 
