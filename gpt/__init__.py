@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpt.model.scalars import add_loss, log_metric
     from gpt.model.transformer import Block
 
-__version__ = "0.3.0.dev"
+__version__ = "0.3.0"
 
 # Each name is imported when it is first used, so that `import gpt` loads no torch.
 _MODULES = {

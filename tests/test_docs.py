@@ -82,7 +82,7 @@ def test_the_readmes_study_has_the_arms_and_runs_of_its_table():
     assert f"{sum(int(row[1]) for row in rows)} to do" in plan
 
 
-@pytest.mark.parametrize(("key", "name"), [("model.block", "parallel")])
+@pytest.mark.parametrize(("key", "name"), [("model.block", "parallel"), ("train.loss", "z_loss")])
 def test_the_parts_pages_examples_train(key, name):
     Path("example.py").write_text(first_block("docs/parts.md", f'"{name}")'))
     with Path("tiny.yaml").open("a") as config:

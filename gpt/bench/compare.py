@@ -80,10 +80,10 @@ def run_bench(
     for variant in itertools.product(*(_sweep(sweep, base, ranks) for sweep in sweeps)):
         settings = read_settings(name, overrides)
         settings += override_settings(map(_keeping_options, variant), "--sweep")
-        recipe = resolve(settings, loader)
-        rows_per_rank(recipe.config.train, ranks)
-        check_parts(recipe)
-        case = Case(recipe.config, list(variant), recipe.code)
+        spec = resolve(settings, loader)
+        rows_per_rank(spec.config.train, ranks)
+        check_parts(spec)
+        case = Case(spec.config, list(variant), spec.code)
         ours.append(case)
         if peer:
             for config in _peer_configs(case.config):

@@ -17,7 +17,7 @@ from gpt.study.grid import LIST_KEYS, MAX_RUNS, TEST_SETS_KEY, TOO_MANY_RUNS, Gr
 from gpt.study.results import read_result
 from gpt.study.statistics import InterimAnalyses
 from gpt.study.trials import Trial, Variant, normalized
-from gpt.training.spec import Resolver
+from gpt.training.spec import Loader, resolve
 
 Rung = dict[str, list[Variant]]
 """For each arm, the points that its grid lists."""
@@ -36,7 +36,7 @@ class Study:
     """From the least compute to the most. Without a ladder there is one, with an empty name."""
     overrides: dict[str, str]
     out: Path
-    resolver: Resolver
+    loader: Loader
     spellings: Spellings
     _added: dict[tuple[Variant, str, str], Variant | None] = field(default_factory=dict)
 
@@ -64,7 +64,7 @@ class Study:
             settings[last] = settings[last]._replace(value=value)
             tuned = _respelt(variant.tuned | {key: value}, self.spellings)
             try:
-                spec = self.resolver.resolve(settings)
+                spec = resolve(settings, self.loader)
                 new = replace(variant, tuned=tuned, settings=settings, spec=spec)
             except UserError:
                 new = None
@@ -99,7 +99,7 @@ def load_study(
     spare_runs = MAX_RUNS - grids * looks.last
     if spare_runs < 0:
         raise UserError(TOO_MANY_RUNS)
-    grid = Grid(Resolver(trust_code), max_points=max(1, spare_runs // (grids * file.grid_seeds)))
+    grid = Grid(Loader(trust_code), max_points=max(1, spare_runs // (grids * file.grid_seeds)))
     spellings = _earlier_spellings(out)
 
     def variants(rung: str, arm: str, common: list[Setting], own: list[Setting]) -> list[Variant]:
@@ -128,7 +128,7 @@ def load_study(
         )
     rungs = dict(sorted(rungs.items(), key=lambda item: flops[item[0]]))
     given = {shown_key(s.key): str(shown(s.key, s.value)) for s in overrides if s.key != "imports"}
-    return Study(path.stem, file, looks, rungs, given, out, grid.resolver, spellings)
+    return Study(path.stem, file, looks, rungs, given, out, grid.loader, spellings)
 
 
 def _named_settings(named: dict[str, Any], kind: str, path: Path) -> dict[str, list[Setting]]:

@@ -13,7 +13,7 @@ from gpt.parts.binding import available
 from gpt.parts.importer import run_code
 from gpt.parts.options import Option, options_of, read_option
 from gpt.study.trials import normalized
-from gpt.training.spec import Resolver, RunSpec
+from gpt.training.spec import Loader, RunSpec, resolve
 
 MAX_RUNS = 2000
 TOO_MANY_RUNS = f"The study is over the limit of {MAX_RUNS:,} runs. Split it up."
@@ -29,7 +29,7 @@ class Point(NamedTuple):
 
 @dataclass
 class Grid:
-    resolver: Resolver
+    loader: Loader
     max_points: int
     known_options: set[str] = field(default_factory=set)
     """The dotted keys of the options that some arm's parts have."""
@@ -51,7 +51,7 @@ class Grid:
             lists = [s for s in named if not _is_one_value(s, options)]
             for tuned, chosen in self._expand(named, lists):
                 whole = [*base, *chosen]
-                spec = self.resolver.resolve(whole)
+                spec = resolve(whole, self.loader)
                 points[str(parts | tuned)] = Point(parts | tuned, whole, spec)
                 if len(points) > self.max_points:
                     raise UserError(TOO_MANY_RUNS)
@@ -94,7 +94,7 @@ class Grid:
 
     def _options(self, settings: list[Setting]) -> dict[str, Option]:
         choices = build_config([s for s in settings if names_a_part(s)]).choices
-        imported = run_code(self.resolver.imported(settings))
+        imported = run_code(self.loader.code(settings))
         options = {}
         for kind, choice in choices.items():
             factory = available(kind, imported).get(choice)

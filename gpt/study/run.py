@@ -149,7 +149,7 @@ def _prepare_run(store: TrialStore, trial: Trial) -> list[str]:
     folder.parent.mkdir(parents=True, exist_ok=True)
     files.write_whole(config_file, config_text(_run_config(store, trial)))
     arguments = ["train", str(config_file), str(store.datasets.absolute()), f"--run-dir={folder}"]
-    if store.study.resolver.trust_code:
+    if store.study.loader.trust_code:
         arguments.append("--trust-code")
     if store.accepted_changes:  # the store still refuses any other change, once the run ends
         arguments.append("--accept-code-change")

@@ -20,9 +20,9 @@ from gpt.study.design import Study
 from gpt.study.side_effects import side_effects
 from gpt.study.trials import Outcome, Trial, Variant
 from gpt.study.trunks import Trunks
-from gpt.training.code_identity import own_kinds
 from gpt.training.part_checks import check_parts, warnings_on_parts
 from gpt.training.preflight import Preflight
+from gpt.training.spec import own_kinds
 
 REMEDY = "choose another --out"
 # A config with every section in this order is one that a study wrote.
@@ -98,7 +98,7 @@ class TrialStore:
                 preflight = Preflight(variant.spec, self.datasets, self.ranks, is_dry=self.is_dry)
                 self._validate(variant)
                 if not self.is_dry:
-                    _ = preflight.experiment  # record the code as it is now, not hours later
+                    _ = preflight.record  # record the code as it is now, not hours later
             except UserError as error:
                 raise UserError(f"Arm {variant.name}: {error}") from error
             self.preflights[variant] = preflight
@@ -167,7 +167,7 @@ class TrialStore:
         settings = train if own_kinds(config) else (train.schedule, train.init_from)
         parts = (config.model, settings, variant.spec.code.digest)
         if parts not in self._parts_checked:
-            check_parts(config, variant.spec.code)
+            check_parts(variant.spec)
             for warning in warnings_on_parts(config):
                 say(f"Arm {variant.name}: {warning}")
             if train.init_from:

@@ -38,7 +38,8 @@ class EventFile(Callback):
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        writer = RecordWriter(records := io.BytesIO())
+        records = io.BytesIO()
+        writer = RecordWriter(records)
         for event in events:
             writer.write(Event(**{"wall_time": time.time(), **event}).SerializeToString())
         with self.path.open("ab") as file:

@@ -47,6 +47,7 @@ train:
   tokens: 640
   batch_size: 4
   microbatch_size: 12
+  loss: cross_entropy
   optimizer: averaged
   learning_rate: 0.1
   embedding_learning_rate: null
