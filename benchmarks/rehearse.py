@@ -72,7 +72,7 @@ def count_step(config: Config, ranks: int) -> dict[str, object]:
     with null_gpu.requests() as start_up, explain_failures(config, world):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks)
         trainer = Trainer(construct(config.model, 0), RunSpec(config), world)
-        trainer.warm_up()
+        trainer.settle_ddp_buckets()
         sequences = torch.zeros(rows, config.model.context_length + 1, dtype=torch.int64)
         batch = Batch.from_sequences(sequences, ranks)
         for step in range(1, SETTLING_STEPS + 1):

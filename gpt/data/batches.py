@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def from_sequences(cls, sequences: Tensor, ranks: int = 1) -> "Batch":
-        """Score every token of (B, T + 1) sequences. Each of the `ranks` has as many."""
+        """Score every token of (B, T + 1) sequences. Every rank has the same number of them."""
         inputs, targets = sequences[:, :-1], sequences[:, 1:]
         return cls(inputs, targets, ranks * targets.numel())
 
@@ -58,7 +58,7 @@ class Batch(NamedTuple):
         return [(name, value) for name, value in zip(self._fields, self) if torch.is_tensor(value)]
 
 
-class Stretch(Protocol):
+class SequenceRange(Protocol):
     """Which sequences make a step's batch. The schedule decides that."""
 
     @property
@@ -75,13 +75,13 @@ class BatchReader:
     rank: int = 0
     ranks: int = 1
 
-    def read(self, step: Stretch) -> Batch:
+    def read(self, step: SequenceRange) -> Batch:
         """This rank's rows of the step's batch."""
         count = step.batch_size // self.ranks
         first = step.first_sequence + self.rank * count
         return Batch.from_sequences(self.sequences(first, count), self.ranks)
 
-    def prefetch(self, steps: Sequence[Stretch]) -> Generator[Batch]:
+    def prefetch(self, steps: Sequence[SequenceRange]) -> Generator[Batch]:
         """Read each batch a few steps early, so that a slow disk does not hold up training."""
         with ThreadPoolExecutor(1) as thread:
             queue: deque[Future[Batch]] = deque()

@@ -41,6 +41,8 @@ Loss = Callable[[Prediction, Batch, Tensor], Tensor]
 
 @register("loss", "cross_entropy")
 class CrossEntropy:
+    """`Objective` has computed it already, because every run logs it."""
+
     def __init__(self, config: TrainConfig | None = None) -> None: ...
 
     def __call__(self, prediction: Prediction, batch: Batch, scale: Tensor) -> Tensor:
@@ -77,7 +79,7 @@ class Objective(nn.Module):
         total = self.loss(Prediction(self.model, features, cross_entropy), batch, scale)
         scalars = finish_collecting(features.device)
 
-        # What modules have passed to `gpt.add_loss` is a mean for one token.
+        # Losses from `gpt.add_loss` are means over the tokens, so multiply them by the count.
         for name, value in scalars.items():
             if name.startswith(ADDED_LOSSES):
                 scored_tokens = (batch.targets != IGNORE_INDEX).sum()

@@ -81,7 +81,7 @@ class GPT(nn.Module):
             keep_norms_in_fp32(self)
 
     def forward(self, ids: Tensor) -> Tensor:
-        """Turn (B, T) token ids into (B, T, V) logits."""
+        """Turn (B, T) token ids into (B, T, V) logits. Training's loss is in objective.py."""
         return self.logits(self.features(ids))
 
     def features(

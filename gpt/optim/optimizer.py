@@ -14,10 +14,7 @@ from gpt.model.passes import keeping_weights
 from gpt.model.registry import instantiate
 from gpt.model.seeding import seeded
 from gpt.model.transformer import GPT
-from gpt.optim import (
-    adamw,  # noqa: F401 (they register)
-    muon,  # noqa: F401 (they register)
-)
+from gpt.optim import adamw, muon  # noqa: F401 (they register)
 from gpt.optim.groups import name_rates, parameter_groups
 from gpt.optim.state import State, read_state, write_state
 
@@ -60,11 +57,11 @@ class OptimizerWrapper:
         self.scaler = LossScaler(world.device)
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.trained = [tensor for tensor in model.parameters() if tensor.requires_grad]
-        offered = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
+        default_kwargs = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
         groups = parameter_groups(model, config)
         with seeded(config.seed, "optimizer", device=world.device.target):
             self.inner: Any = instantiate(
-                "optimizer", config.optimizer, groups, config=config, world=world, **offered
+                "optimizer", config.optimizer, groups, config=config, world=world, **default_kwargs
             )
         arguments = inspect.signature(self.inner.step).parameters.values()
         if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in arguments):
@@ -73,9 +70,10 @@ class OptimizerWrapper:
                 "gradient only once. Choose one whose `step` needs no argument."
             )
         # Schedule-free and averaging optimizers hold other weights for evaluation.
-        self.has_modes = hasattr(self.inner, "train") and hasattr(self.inner, "eval")
-        if self.has_modes:
+        self.has_eval_weights = hasattr(self.inner, "train") and hasattr(self.inner, "eval")
+        if self.has_eval_weights:
             self.inner.train()
+        # The plain values that its constructor has set. See `read_state`.
         self.constants = read_state(self.inner, self.parameters).constants
         self.peak_rates = [group["lr"] for group in self.inner.param_groups]
         self.named_rates = name_rates(model, self.inner.param_groups)
@@ -90,10 +88,10 @@ class OptimizerWrapper:
     @contextmanager
     def eval_weights(self) -> Iterator[None]:
         """Put in the weights that are to be measured and saved. Every rank has to call it."""
-        if not self.has_modes:
+        if not self.has_eval_weights:
             yield
             return
-        with keeping_weights(self.model):  # as the way back may round
+        with keeping_weights(self.model):  # eval() and train() may round, so keep exact copies
             with torch.no_grad():
                 self.inner.eval()
             yield
@@ -106,7 +104,7 @@ class OptimizerWrapper:
 
     @torch.no_grad()
     def step(self, lr_factor: float) -> Tensor:
-        """Use up the gradients, and return their norm before clipping."""
+        """Clip the gradients, update, and clear them. Returns their norm before clipping."""
         gradients = []
         for tensor in self.trained:
             if tensor.grad is None:  # zeros, as it gets under DDP

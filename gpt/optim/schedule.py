@@ -102,7 +102,7 @@ class Schedule:
 
         metrics = 350 * last_step
         checkpoint = 12 * self.parameters + metrics + CODE_BYTES  # weights and up to two moments
-        return count * checkpoint + 2 * metrics + 2**20
+        return count * checkpoint + 2 * metrics + CODE_BYTES + 2**20
 
 
 @functools.lru_cache

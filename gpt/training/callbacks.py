@@ -49,8 +49,11 @@ class Callback:
     def after_run(self, report: RunReport) -> None: ...
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Checkpoints save these tensors, and a resume copies the saved values back into them."""
+        """Checkpoints save rank 0's. A callback that has state needs `load_state_dict` too."""
         return {}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no load_state_dict")
 
 
 class Divergence(Callback):

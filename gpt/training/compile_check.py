@@ -163,7 +163,7 @@ def _eager_gradients(
 ) -> Gradients:
     """Each block is computed twice and not stored, so this fits wherever the compiled step does."""
     device = trainer.device.eager("to compare")
-    objective = Objective(trainer.model, device.dtype, device.loss_chunk, trainer.loss)
+    objective = Objective(trainer.model, device.dtype, device.loss_chunk, trainer.loss_function)
     for block in trainer.model.blocks:
         block.forward = partial(_recomputed, block, block.forward)
     try:

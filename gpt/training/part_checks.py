@@ -151,6 +151,14 @@ def _check_loss(config: Config) -> None:
         with seeded("loss"):
             return Objective(model, loss=loss)(batch, torch.tensor(scale))[0]
 
+    before = dict(getattr(loss, "__dict__", {}))
+    total(1.0)
+    for attribute, value in getattr(loss, "__dict__", {}).items():
+        if isinstance(value, int | float) and before.get(attribute) != value:
+            raise UserError(
+                f"{name} changes its attribute `{attribute}` as it runs. A checkpoint would not "
+                "hold that, so the run could not resume. Compute the loss from its arguments alone."
+            )
     if total(1.0).ndim or not is_close(4 * total(0.25), total(1.0)):
         raise UserError(
             f"{name} must return one number, `scale` times a sum over the tokens. Otherwise it "

@@ -55,6 +55,7 @@ def train(
         open_checkpointer(spec, record, folder, world, guard) as checkpointer,
         explain_failures(spec.config, world, bool(record.fixed_microbatch)),
     ):
+        # If the compiled step turns out to be wrong, training starts again without the compiler.
         try:
             return _train(spec, data, checkpointer, world, last_step, started)
         except CompilerFault as fault:
@@ -85,9 +86,10 @@ def _train(
     first_step = trainer.step
     if first_step < last_step:
         check_compiled_step(trainer, reader)
-        trainer.warm_up()
+        trainer.settle_ddp_buckets()
 
-    with stop_requests() as trainer.stop_requested:
+    with stop_requests() as stop_requested:
+        trainer.stop_requested = stop_requested
         checkpointer.begin(trainer, last_step)
         with open_loggers(trainer, data, checkpointer) as loggers:
             trainer.callbacks += loggers
@@ -109,7 +111,7 @@ def _train(
 def _callbacks(
     spec: RunSpec, reader: BatchReader, checkpointer: Checkpointer, world: World
 ) -> list[Callback]:
-    """Those that run on every rank, in order. A compiler's fault must not count as divergence."""
+    """These run on every rank. SkippedStepCheck has to come before Divergence."""
     callbacks: list[Callback] = []
     if world.device.compiled:
         callbacks.append(SkippedStepCheck(reader, checkpointer))

@@ -104,7 +104,7 @@ class RunSpec:
         return open_dataset(self.config, datasets, self.schedule.tokens, already_read)
 
     def check_data(self, data: TokenData) -> None:
-        """For a new run. One that has begun is allowed to finish."""
+        """These checks are for a new run, and are skipped on a resume."""
         tokenizer = self.config.data.tokenizer
         added = count_added_ids(tokenizer, self.start.added_tokens if self.start else {})
         tests = [test.file for test in (data.test, *data.test_sets.values()) if test]
@@ -150,6 +150,7 @@ def resolve(
     if branched_config:
         config = parents.keep_warmup(config, branched_config)
 
+    # `run_code` imports the user's files, and returns the parts that they register.
     # Parts from a notebook are copied into a file. The run uses the copy, and so keeps what ran.
     notebook_parts = {
         (kind, str(config.choices[kind])): factory_of(kind, config.choices[kind])
@@ -195,4 +196,4 @@ def _find_parent(config: TrainConfig, loader: Loader, remembered: Parent | None)
         raise
     if start and start.sha256 == remembered.start.sha256:
         return remembered
-    return remembered._replace(start=start)  # which the run's record then refuses as a change
+    return remembered._replace(start=start)  # the parent has changed, so the resume is refused

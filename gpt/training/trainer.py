@@ -1,7 +1,7 @@
 """The training loop. Start at `Trainer.fit`.
 
 Reading a loss from a GPU makes the host wait for it. So the loop queues a few steps without
-looking at their results, and then syncs: it fetches their numbers, and averages them over the
+looking at their results, and then "syncs": it fetches their metrics, and averages those over the
 ranks. After a sync every rank has the same history, and so takes the same decisions.
 """
 
@@ -50,8 +50,8 @@ class Trainer:
         self.optimizer = OptimizerWrapper(model, self.config.train, world)
         self.microbatch_size = microbatch_size(self.config, world.size, self.device)
 
-        self.loss = instantiate("loss", self.config.train.loss, self.config.train)
-        objective = Objective(model, self.device.dtype, self.device.loss_chunk, self.loss)
+        self.loss_function = instantiate("loss", self.config.train.loss, self.config.train)
+        objective = Objective(model, self.device.dtype, self.device.loss_chunk, self.loss_function)
         if self.device.compiled:
             compile_objective(objective)
         self.objective: nn.Module = data_parallel(objective) if world.size > 1 else objective
@@ -59,13 +59,13 @@ class Trainer:
         self.history: list[StepMetrics] = []
         self.callbacks: list[Callback] = []
         self.stop_requested: Callable[[], bool] = lambda: False  # by a signal to this process
-        self.is_interrupted = False  # whether any rank has had one
+        self.is_interrupted = False  # whether any rank has received such a signal
         self._steps_per_sync = 1
         self._clock_start = 0.0
 
     @property
     def step(self) -> int:
-        """The last step that is finished. Steps count from 1."""
+        """The last step whose metrics have been fetched. Steps count from 1."""
         return len(self.history)
 
     @property
@@ -103,7 +103,8 @@ class Trainer:
     def train_step(self, step: Step, batch: Batch) -> Scalars:
         """One update, from this rank's rows. Returns the numbers to log, still on the device.
 
-        To log another one, add it to them as `scalars[PART_METRICS + "its name"]`.
+        To log another number, set `scalars["part_metrics/its_name"]` to a new tensor. It is read
+        only at the next sync, so a view of a weight would show a later value.
         """
         scalars = self._forward_backward(step.number, batch.uploaded(self.device.upload))
         reseed(self.config.train.seed, step.number, "update", device=self.device.target)
@@ -114,24 +115,26 @@ class Trainer:
         """Add up the gradients of the microbatches. DDP averages them over the ranks."""
         loss_scale = self.optimizer.scaler.current()  # 1, except in fp16
         scale = self.token_scale(batch, loss_scale)
-        total_loss = torch.zeros_like(scale)
+        cross_entropy = torch.zeros_like(scale)
         logged = defaultdict(list)
 
-        first_rows = range(0, len(batch.inputs), self.microbatch_size)
-        for first in first_rows:
-            is_last = first == first_rows[-1]
+        starts = range(0, len(batch.inputs), self.microbatch_size)
+        for first in starts:
+            is_last = first == starts[-1]
             with nullcontext() if is_last else without_all_reduce(self.objective):
-                loss, scalars = self.microbatch_loss(self.objective, step, batch, first, scale)
-                backward(loss, self.optimizer.trained)
-            total_loss += scalars.pop("loss")
+                to_minimise, scalars = self.microbatch_loss(
+                    self.objective, step, batch, first, scale
+                )
+                backward(to_minimise, self.optimizer.trained)
+            cross_entropy += scalars.pop("loss")
             for name, value in scalars.items():
                 logged[name].append(value)
 
         means = {name: _mean(values) for name, values in logged.items()}
-        return {"loss": total_loss / loss_scale, **means}
+        return {"loss": cross_entropy / loss_scale, **means}
 
     def token_scale(self, batch: Batch, loss_scale: Tensor) -> Tensor:
-        """What multiplies each token's loss, so that the mean over the ranks is the batch's."""
+        """Each token's weight in the loss: `loss_scale` over the scored tokens per rank."""
         return loss_scale / (max(1, batch.target_count) / self.world.size)
 
     def microbatch_loss(
@@ -180,7 +183,7 @@ class Trainer:
         """
         return self.optimizer.eval_weights()
 
-    def warm_up(self) -> None:
+    def settle_ddp_buckets(self) -> None:
         """A pass that changes no weight, to let DDP settle its buckets.
 
         DDP regroups gradients after its first pass. That changes the order of their sums, so the

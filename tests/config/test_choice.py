@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from gpt.config import Config, ModelConfig
 from gpt.config.choice import PART_KEYS, Choice
-from gpt.hub.architectures import mismatches, plain
+from gpt.hub.architectures import mismatches
 from gpt.model.size import count_parameters
 
 
@@ -43,5 +43,5 @@ def test_a_stock_class_takes_only_the_options_that_it_allows():
         positions={"name": "rotary", "fraction": 0.5},
         feed_forward={"name": "gelu", "expansion": 2},
     )
-    found = mismatches(config, positions=plain("rotary"), feed_forward=("gelu",))
+    found = mismatches(config, positions=(Choice("rotary"),), feed_forward=("gelu",))
     assert found == ["attention", "positions"]

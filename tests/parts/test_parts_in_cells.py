@@ -132,7 +132,7 @@ def test_a_part_that_uses_a_cells_patch_to_a_library_is_refused(patch, result, n
     run_cell(PATCHED.format(patch=patch, result=result))
     Path("s.yaml").write_text("base: tiny\nseeds: [1]\nbaseline: a\narms: {a: {}}")
     for function, file in [(gpt.train, "tiny"), (gpt.run_study, "s")]:
-        with pytest.raises(gpt.UserError, match=f"the feed_forward cell: .*{name}.*`imports`"):
+        with pytest.raises(gpt.UserError, match=f"{name}, which your code has patched.*`imports`"):
             function(file, "datasets", overrides={"model.feed_forward": "cell"})
     assert not Path("runs").exists()
     assert not Path("studies").exists()

@@ -25,7 +25,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config as inductor_config
 
-import gpt
 from gpt.config import load_config
 from gpt.data import dataset
 from gpt.data.batches import Batch
@@ -191,6 +190,10 @@ def test_one_ranks_miscompile_makes_all_train_eagerly():
     assert_same_run("run", "eager")
 
 
+COUNTING_NORM = """
+import torch, gpt
+
+@gpt.register("norm", "counting")
 class CountingNorm(torch.nn.LayerNorm):
     def __init__(self, width, eps):
         super().__init__(width, eps)
@@ -199,13 +202,14 @@ class CountingNorm(torch.nn.LayerNorm):
     def forward(self, x):
         self.calls += 1
         return super().forward(x)
+"""
 
 
 def test_the_check_changes_no_result(plant, monkeypatch):
     plant(lambda gradient: gradient)
-    gpt.register("norm", "counting")(CountingNorm)
+    Path("norm.py").write_text(COUNTING_NORM)
     settings = SMALL | {"model__drop_rate": 0.1, "model__zero_init": True}
-    settings |= {"model__norm_type": "counting"}
+    settings |= {"model__norm_type": "counting", "imports": "norm.py"}
     train("checked", **settings).ok()
     assert report("checked")["compiled"]
     monkeypatch.setattr(compile_check, "check_gradients", lambda *_, **__: None)

@@ -30,9 +30,7 @@ def test_the_fused_loss_ignores_targets_as_pytorchs_does(dtype, chunk, tolerance
     targets = ids[:, 1:].masked_fill(is_ignored, IGNORE_INDEX)
     batch = Batch(ids[:, :-1], targets, int((~is_ignored).sum()))
 
-    loss, _ = Objective(model, dtype, chunk)(
-        Batch.from_sequences(batch), torch.tensor(1 / batch.target_count)
-    )
+    loss, _ = Objective(model, dtype, chunk)(batch, torch.tensor(1 / batch.target_count))
     each = F.cross_entropy(model(batch.inputs).mT, targets, reduction="none")
     wanted = F.cross_entropy(model(batch.inputs).mT, targets)
     assert loss.item() == pytest.approx(wanted.item(), rel=tolerance)
@@ -48,37 +46,41 @@ def test_the_schedule_gives_each_step_its_batch():
 
 
 class Averager(Callback):
-    def __init__(self):
-        self.total, self.synced = torch.zeros(32), []
+    def __init__(self, weight):
+        self.weight, self.total, self.synced = weight, None, []
 
     def next_sync_step(self, step):
         return 13 if step < 13 else None
 
     def after_step(self, trainer, step):
-        self.total += trainer.model.final_norm.weight.detach()
+        term = self.weight * trainer.model.final_norm.weight.detach()
+        self.total = term if self.total is None else self.total + term
 
     def after_sync(self, trainer, metrics):
         self.synced.append(metrics[-1].step)
 
     def state_dict(self):
-        return {"total": self.total}
+        return {"total": self.total.clone()} if self.total is not None else {}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
 
 
 def test_a_callback_gets_its_syncs_and_its_state_back(monkeypatch):
     made, usual = [], run._callbacks
 
     def with_ours(*arguments):
-        made.append(Averager())
-        return [*usual(*arguments), made[-1]]
+        made.append([Averager(1), Averager(2)])
+        return [*usual(*arguments), *made[-1]]
 
     monkeypatch.setattr(run, "_callbacks", with_ours)
     train("unbroken").ok()
     train("run", "--stop-after", 7).ok()
     train("run").ok()
     unbroken, _, resumed = made
-    assert 13 in unbroken.synced
-    assert torch.equal(resumed.total, unbroken.total)
-    assert unbroken.total.mean() == pytest.approx(20, abs=1)
+    assert 13 in unbroken[0].synced
+    assert all(torch.equal(one.total, other.total) for one, other in zip(resumed, unbroken))
+    assert unbroken[1].total.mean() == pytest.approx(40, abs=2)
 
 
 LOSSES = """
@@ -92,6 +94,15 @@ class ZLoss:
     def __call__(self, prediction, batch, scale):
         z = prediction.logits().float().logsumexp(-1)
         return prediction.cross_entropy + scale * self.weight * z.square().sum()
+
+@gpt.register("loss", "annealed")
+class Annealed(ZLoss):
+    calls = 0
+
+    def __call__(self, *arguments):
+        self.calls += 1
+        self.weight = 0.1 if self.calls > 1000 else 0
+        return super().__call__(*arguments)
 
 @gpt.register("loss", "unscaled")
 def unscaled(config):
@@ -111,6 +122,7 @@ def test_a_loss_of_ones_own_is_minimised_and_the_cross_entropy_reported():
     assert metrics("run", "grad_norm")[0] != metrics("plain", "grad_norm")[0]
     assert report("halves")["test_loss"] == pytest.approx(report("run")["test_loss"], abs=1e-5)
     train("bad", train__loss="unscaled", **own).refused("train.loss unscaled", "scale")
+    train("bad", train__loss="annealed", **own).refused("train.loss annealed", "calls")
 
 
 def test_the_tested_digest_is_that_of_the_model_code():
@@ -129,6 +141,6 @@ def test_shipped_parts_are_tried_out_only_once_they_are_edited(monkeypatch):
     monkeypatch.setattr(tested, "TESTED_DIGEST", tested.model_code_digest())
     train("run", "--stop-after", 1, model__feed_forward="mixture").ok()
     assert built.count("cpu") == 1
-    monkeypatch.setitem(PACKAGE, "gpt/model/mine.py", b"")
+    monkeypatch.setitem(PACKAGE, "gpt/model/mine.py", b"# mine")
     train("edited", "--stop-after", 1, model__feed_forward="mixture").ok()
     assert built.count("cpu") > 2

@@ -1,5 +1,6 @@
 """Save a run's state, and put it back. Every rank has to call each of these methods."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from gpt.model.build import construct
 from gpt.model.outputs import computes
 from gpt.model.transformer import GPT
 from gpt.model.weights import first_mismatch, read_header, read_metadata, read_shapes, read_tensors
+from gpt.optim.state import State
 from gpt.parts.trust import remember
 from gpt.records.checkpoint import METRICS_FILE, OPTIMIZER_FILE, WEIGHTS_FILE, Manifest
 from gpt.records.divergence import DivergenceWatch
@@ -24,7 +26,7 @@ from gpt.records.report import RunReport
 from gpt.records.run_folder import RunFolder
 from gpt.records.run_record import RunRecord
 from gpt.records.scores import Score
-from gpt.training.callbacks import next_multiple
+from gpt.training.callbacks import Callback, next_multiple
 from gpt.training.checkpointing.optimizer_file import collect, distribute
 from gpt.training.checkpointing.writer import RunWriter, claim_folder
 from gpt.training.code_check import BRANCH_KINDS, OWN_FOLDER, Change, CodeGuard, check_same
@@ -109,7 +111,9 @@ class Checkpointer:
         if self.watch.bad_since:
             last_good_step = self.watch.bad_since - 1
         state = collect(trainer.optimizer, self.world)
-        state = state._replace(tensors=state.tensors | _callback_tensors(trainer))
+        callbacks = _callback_state(trainer)
+        state.layout["callbacks"] = callbacks.layout
+        state = state._replace(tensors=state.tensors | callbacks.tensors)
         with trainer.eval_weights():
             self.writer.save(trainer.model, state, manifest, trainer.history, last_good_step)
 
@@ -151,13 +155,7 @@ class Checkpointer:
 
     def restore(self, trainer: "Trainer", point: ResumePoint) -> None:
         change = self._restore_weights(trainer.model, point)
-        path = point.path / OPTIMIZER_FILE
-
-        def fill(tensors: Mapping[str, Tensor]) -> None:
-            self._fill(point, path, {**tensors, **_callback_tensors(trainer)})
-
-        layout = self._read(point, lambda: read_metadata(path))
-        distribute(trainer.optimizer, self.world, layout, fill, is_new_code=bool(change))
+        self._restore_optimizer_and_callbacks(trainer, point, is_new_code=bool(change))
         trainer.history += from_lines(self._read(point, (point.path / METRICS_FILE).read_text))
         self.watch.replay(trainer.history)
 
@@ -186,6 +184,24 @@ class Checkpointer:
         change = Change(difference, earlier, point.path) if difference else None
         self.guard.check(change, OWN_FOLDER)
         return change
+
+    def _restore_optimizer_and_callbacks(
+        self, trainer: "Trainer", point: ResumePoint, *, is_new_code: bool
+    ) -> None:
+        path = point.path / OPTIMIZER_FILE
+        layout = self._read(point, lambda: read_metadata(path))
+        saved = State()
+        if layout and "callbacks" in layout:
+            saved = saved.to_receive(layout["callbacks"], self.world.device.target)
+
+        def fill(tensors: Mapping[str, Tensor]) -> None:
+            self._fill(point, path, {**tensors, **saved.tensors})
+
+        distribute(trainer.optimizer, self.world, layout, fill, is_new_code=is_new_code)
+        for prefix, callback in _by_prefix(trainer.callbacks):
+            own = [name for name in saved.tensors if name.startswith(prefix)]
+            if own:
+                callback.load_state_dict({n.removeprefix(prefix): saved.tensors[n] for n in own})
 
     def _fill(self, point: ResumePoint, path: Path, tensors: Mapping[str, Tensor]) -> None:
         """One rank reads the file into place, and sends it to the others."""
@@ -218,9 +234,17 @@ def open_checkpointer(
         yield Checkpointer(spec, record, folder, writer, world, guard)
 
 
-def _callback_tensors(trainer: "Trainer") -> dict[str, Tensor]:
-    return {
-        f"callbacks/{type(callback).__name__}/{name}": tensor
-        for callback in trainer.callbacks
-        for name, tensor in callback.state_dict().items()
-    }
+def _by_prefix(callbacks: list[Callback]) -> Iterator[tuple[str, Callback]]:
+    """A callback's tensors are stored under its class's name, and its number among that class."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        yield f"callbacks/{name}/{seen[name]}/", callback
+
+
+def _callback_state(trainer: "Trainer") -> State:
+    state = State()
+    for prefix, callback in _by_prefix(trainer.callbacks):
+        state.tensors |= {prefix + name: tensor for name, tensor in callback.state_dict().items()}
+    return state

@@ -34,11 +34,11 @@ def collect(optimizer: OptimizerWrapper, world: World) -> OptimizerFile:
     layout, tensors = state.layout, state.tensors
     if world.size > 1 and not is_ours("optimizer", optimizer.config.optimizer):
         layout, tensors = _of_all_ranks(state, world)
-    if optimizer.has_modes:
+    if optimizer.has_eval_weights:
         # Copies, because `eval` is about to change the weights and perhaps the state.
         live = tensors | _training_weights(optimizer)
         tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in live.items()}
-    return OptimizerFile(layout | {"has_training_weights": optimizer.has_modes}, tensors)
+    return OptimizerFile(layout | {"has_training_weights": optimizer.has_eval_weights}, tensors)
 
 
 def distribute(
