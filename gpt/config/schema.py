@@ -53,7 +53,7 @@ class ModelConfig(Section):
     context_length: Annotated[Count, Field(le=2**20)] = 1024
     """The number of tokens in a sequence."""
     emb_dim: Annotated[Count, Field(le=2**16)] = 768
-    """The width of the embeddings and of the residual stream."""
+    """The width of the embeddings, and of the vectors that pass from block to block."""
     n_heads: Count = 12
     """The number of attention heads. It must divide `emb_dim`."""
     n_kv_heads: Count | None = None
@@ -162,7 +162,7 @@ class Slice(Section):
 class DataConfig(Section):
     dataset: Annotated[Datasets, FREE] = "gpjt/fineweb-gpt2-tokens"
     """The dataset to train on: a folder in DATASETS, a Hugging Face Hub id to download, or a
-    [mixture](data.md#mixtures) of several."""
+    [mixture](data.md#mixtures) of several. On a resume its name may change, but not its tokens."""
     tokenizer: Annotated[Literal["gpt2", "bytes"], AnyCase] = "gpt2"
     """The tokenizer that made the token files: `gpt2`, or `bytes` (ids 0-255, and 256 for the
     end of a text)."""
