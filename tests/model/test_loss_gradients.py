@@ -1,5 +1,7 @@
 """The fused loss and its gradients, against plain cross-entropy in float64."""
 
+import math
+
 import pytest
 import torch
 from support.formulas import CAPS
@@ -33,6 +35,15 @@ def test_the_fused_loss_is_cross_entropy_and_padding_stays_out_of_it(dtype, tole
     found = loss_and_gradients(lambda *x: head_loss(*x, torch.tensor(1 / 37), dtype, chunk))
     for ours, exact in zip(found, loss_and_gradients(plain_loss, dtype=torch.float64)):
         assert (ours - exact).norm() < tolerance * exact.norm()
+
+
+@pytest.mark.parametrize("chunk", [0, 16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_not_even_one_row_of_padding_gets_any_probability(dtype, chunk):
+    """Every real logit is -8, so a padding row's logit of 0 would take nearly all of it."""
+    features, head = torch.ones(4, 8), -torch.ones(3, 8)
+    found = head_loss(features, head, torch.zeros(4).long(), torch.tensor(1 / 4), dtype, chunk)
+    assert found.item() == pytest.approx(math.log(3), rel=0.01)
 
 
 @pytest.mark.parametrize("chunk", [0, 16])

@@ -184,3 +184,16 @@ def test_more_patience_carries_on_from_where_it_was_stopped(monkeypatch):
     assert "Resuming from step 44" in train("run", **settings).ok().err
     train("patient", **settings).ok()
     assert_same_run("run", "patient")
+
+
+def test_a_run_that_is_stopped_while_it_diverges_gets_the_unbroken_runs_verdict(monkeypatch):
+    step = Trainer.train_step
+
+    def lost(self, at, *rest):
+        return raised(step(self, at, *rest), 100 * (at.number >= 5))
+
+    monkeypatch.setattr(Trainer, "train_step", lost)
+    settings = {"train__divergence_patience": 8}
+    train("run", "--stop-after", 9, **settings).ok()
+    train("run", **settings).ok(3)
+    assert (report("run")["diverged_at"], report("run")["steps"]) == (5, 12)

@@ -103,6 +103,18 @@ def test_two_machines_resume_without_a_shared_folder(workspace):
     assert_same_run("b/run", "unbroken")
 
 
+def test_two_machines_resume_from_the_newer_of_their_checkpoints():
+    train("a", "--stop-after", 3).ok()
+    train("b", "--stop-after", 7).ok()
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    machines = [
+        Forked(*train_args(run), env=meeting | {"RANK": str(rank), "LOCAL_RANK": "0"})
+        for rank, run in enumerate("ab")
+    ]
+    first, _ = (machine.wait().ok() for machine in machines)
+    assert "Resuming from step 7" in first.err
+
+
 def test_two_machines_can_share_a_folder():
     run_ranks(2, *train_args("unbroken"))
     run_ranks(2, *train_args("run", "--stop-after", 7), env={"LOCAL_RANK": "0"})

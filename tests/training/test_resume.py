@@ -39,6 +39,10 @@ def test_a_resumed_run_ends_in_the_same_bytes(precision):
         assert (report("run")["status"], report("run")["steps"]) == ("stopped", step)
     assert "Resuming from step 10" in train("run", **settings).ok().err
     assert_same_run("run", "unbroken")
+    assert metrics("run", "seconds") == sorted(metrics("run", "seconds"))  # the clock goes on
+    ours, theirs = (Path(run, "checkpoints/latest") for run in ("run", "unbroken"))
+    optimizer = "optimizer.safetensors"  # which holds fp16's loss scale too
+    assert (ours / optimizer).read_bytes() == (theirs / optimizer).read_bytes()
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

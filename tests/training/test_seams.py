@@ -40,6 +40,13 @@ def test_the_fused_loss_ignores_targets_as_pytorchs_does(dtype, chunk, tolerance
     torch.testing.assert_close(cross_entropies(model, batch, torch.float32), each.flatten())
 
 
+def test_an_added_loss_counts_once_for_each_scored_token():
+    model, ids = random_model(feed_forward="mixture").train(), random_ids(2, 17)
+    targets = ids[:, 1:].masked_fill(torch.arange(16) < 12, IGNORE_INDEX)
+    total, scalars = Objective(model)(Batch(ids[:, :-1], targets, 8), torch.tensor(1 / 8))
+    torch.testing.assert_close(total, scalars["loss"] + scalars["added_losses/balance"])
+
+
 def test_the_schedule_gives_each_step_its_batch():
     schedule = Schedule.of(resolved("tiny"))
     assert schedule.at(3)[2:] == (8, 16, 3 * 8 * 16)  # batch size, first sequence, tokens so far
@@ -122,7 +129,7 @@ def test_a_loss_of_ones_own_is_minimised_and_the_cross_entropy_reported():
     assert metrics("run", "grad_norm")[0] != metrics("plain", "grad_norm")[0]
     assert report("halves")["test_loss"] == pytest.approx(report("run")["test_loss"], abs=1e-5)
     train("bad", train__loss="unscaled", **own).refused("train.loss unscaled", "scale")
-    train("bad", train__loss="annealed", **own).refused("train.loss annealed", "calls")
+    train("bad", train__loss="annealed", **own).refused("train.loss annealed", "attribute")
 
 
 def test_the_tested_digest_is_that_of_the_model_code():

@@ -7,7 +7,7 @@ from gpt.model.size import has_only_our_parts
 from gpt.parts.provenance import PACKAGE
 
 # That of gpt/model/ when its tests last passed. After any edit there, runs check their model.
-TESTED_DIGEST = "8d3da429d8cc40c2"
+TESTED_DIGEST = "9532f5cbad632b18"
 
 
 def model_code_digest() -> str:
