@@ -100,3 +100,22 @@ def test_a_stored_study_opens_and_runs_nothing_again(name):
     gptlab("study", "out/study.yaml", "datasets", "--out", "out").ok()
     assert stored_runs() == runs
     assert_holds(strict_json(Path("out/study.json").read_text()), earlier | {"format": 2})
+
+
+def test_an_edit_is_noticed_in_a_run_from_before_source_was_compared():
+    write_squares()
+    shutil.copytree(STORED / "format-2-parts", "stored")
+    source = Path("stored/code/parts.py").read_text()
+    Path("mine.yaml").write_text(
+        Path("stored/config.yaml")
+        .read_text()
+        .partition("\n")[2]
+        .replace("code/parts.py", "mine.py")
+    )
+    command = ("train", "mine.yaml", "datasets", "--run-dir", "stored", "--dry-run")
+    Path("mine.py").write_text(source + "\n# A comment.\n")
+    gptlab(*command).ok()
+    Path("mine.py").write_text(
+        source.replace("super().__init__(", "self.new = 1; super().__init__(")
+    )
+    gptlab(*command).refused("trained with other code", "self.new = 1")

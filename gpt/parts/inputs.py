@@ -21,7 +21,7 @@ from gpt.parts.code import Code
 from gpt.parts.definitions import Definitions
 from gpt.parts.syntax import first_line_number, remove_docstrings_and_metrics, strings_in
 
-INSTALLED = (sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
+INSTALLED = (sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/etc/", "/usr/lib/")
 # Compiled libraries and importlib open these without our seeing it, so naming one counts.
 NAMED_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".json", ".model", ".py")
 # These differ between the processes of one run, or are secrets that do not affect it.
